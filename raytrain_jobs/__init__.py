@@ -1,0 +1,25 @@
+"""Vision training jobs on Ray Train, from one job file.
+
+The public interface is the names in `__all__` and each task's `train_loop_per_worker`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from raytrain_jobs.errors import InputError, RunError, RunStopped
+from raytrain_jobs.version import __version__
+
+if TYPE_CHECKING:
+    from raytrain_jobs.commands.demo import demo
+    from raytrain_jobs.commands.eval import eval
+    from raytrain_jobs.commands.predict import predict
+    from raytrain_jobs.commands.train import train
+
+__all__ = ["InputError", "RunError", "RunStopped", "__version__", "demo", "eval", "predict", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Commands load on first use, so that `--help` does not wait for torch.
+    if name in __all__:
+        return getattr(import_module(f"raytrain_jobs.commands.{name}"), name)
+    raise AttributeError(f"module 'raytrain_jobs' has no attribute {name!r}")

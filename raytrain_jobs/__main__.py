@@ -1,0 +1,4 @@
+from raytrain_jobs.cli import main
+
+if __name__ == "__main__":
+    main()

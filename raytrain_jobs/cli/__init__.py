@@ -1,0 +1,36 @@
+"""The command line. It parses and prints, and imports neither torch nor Ray until a command runs."""
+
+import sys
+
+from cyclopts import App, CycloptsError, Parameter
+
+from raytrain_jobs.cli.demo import demo
+from raytrain_jobs.cli.eval import eval
+from raytrain_jobs.cli.output import print_error
+from raytrain_jobs.cli.predict import predict
+from raytrain_jobs.cli.train import train
+from raytrain_jobs.errors import InputError, RunError, RunStopped
+from raytrain_jobs.version import __version__
+
+app = App(
+    name="raytrain-jobs",
+    help="Vision training jobs on Ray Train, from one job file.",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+)
+for command in (demo, train, eval, predict):
+    app.command(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        try:
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
+        except CycloptsError as error:
+            raise InputError(f"{error} See --help.") from None
+        except KeyboardInterrupt:
+            raise RunStopped("Interrupted.") from None
+    except (InputError, RunError) as error:
+        print_error(error, as_json="--json" in arguments)
+        sys.exit(error.exit_code)

@@ -1,0 +1,44 @@
+"""Results go to standard output, as text or as one JSON object; all else goes to standard error."""
+
+import json
+import math
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Annotated, Any, TypeVar
+
+from cyclopts import Parameter
+from rich.console import Console
+
+from raytrain_jobs.console.tables import plain_console, printable
+from raytrain_jobs.errors import RunStopped
+
+T = TypeVar("T")
+Json = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
+
+
+def run_and_print(command: Callable[[], T], describe: Callable[[Console, T], None], as_json: bool) -> None:
+    with redirect_stdout(sys.stderr):
+        result = command()
+    if as_json:
+        print(json.dumps(_finite(asdict(result)), default=str))  # type: ignore[call-overload]
+    else:
+        describe(plain_console(sys.stdout), result)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_error(error: Exception, as_json: bool) -> None:
+    message = "\n".join([str(error), *getattr(error, "__notes__", [])])
+    text = message if isinstance(error, RunStopped) else f"Error: {message}"
+    plain_console(sys.stderr).print(printable(text), style="red")
+    if as_json:
+        print(json.dumps({"error": message}))

@@ -1,0 +1,65 @@
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain_jobs.commands.trained import trained_model
+from raytrain_jobs.config.loading import require_data_folder
+from raytrain_jobs.console.messages import progress_console
+from raytrain_jobs.console.progress import counted
+from raytrain_jobs.engine.evaluation import Evaluator
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.runs.tables import csv_bytes
+
+_WORST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    run: Path
+    step: int
+    split: str
+    metrics: dict[str, float]
+    samples: int
+    """How many samples were scored."""
+    table: list[dict[str, Any]]
+    """The task's details, such as a row a class."""
+    worst: list[dict[str, Any]]
+    scores_file: Path
+    """A CSV with a row a sample."""
+
+
+def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weights: str = "best") -> EvalResult:
+    """Scores a run's weights on a split of its data, and writes a score for each sample.
+
+    Args:
+        run: The run folder.
+        overrides: `key=value` changes: where the data is, and how inference runs.
+        split: train, val or test.
+        weights: best or last.
+    """
+    if split not in ("train", "val", "test"):
+        raise InputError(f"split is {split!r}, but must be train, val or test.")
+    with progress_console() as console, trained_model(run, weights, overrides, ("data.root", "data.format")) as trained:
+        task, evaluator = trained.task, Evaluator()
+        require_data_folder(task.job)
+        samples = task.scoring_samples(split)
+        for index in counted(range(len(samples.names)), "Scoring", console):
+            evaluator.feed(task, trained.model, samples, index, with_picture=False)
+    summary = evaluator.summarise(task)
+    rows = [{"sample": name, **evaluator.scores[index]} for index, name in enumerate(samples.names)]
+    scores_file = f"eval/{split}-{weights}.csv"
+    try:
+        trained.run.write(scores_file, csv_bytes(rows))
+    except OSError as error:
+        raise InputError(f"Cannot write {trained.run.path(scores_file)} ({error}); use a copy of the run.") from error
+    return EvalResult(
+        run=Path(trained.run.root),
+        step=trained.step,
+        split=split,
+        metrics=summary.metrics,
+        samples=len(rows),
+        table=summary.table,
+        worst=[rows[index] for index in evaluator.worst_first(task)[:_WORST_SHOWN]],
+        scores_file=Path(trained.run.path(scores_file)),
+    )

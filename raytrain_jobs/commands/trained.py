@@ -1,0 +1,58 @@
+"""Rebuilds a trained model from a weights file, for `eval` and `predict`."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from raytrain_jobs.config.loading import flatten, read_job
+from raytrain_jobs.engine.hardware import local_cores, local_device, torch_threads
+from raytrain_jobs.engine.seeding import restored_generators
+from raytrain_jobs.engine.task import Task
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.runs.folder import RunFolder
+from raytrain_jobs.runs.recipe import stored_data_root
+from raytrain_jobs.runs.weights import read_weights
+from raytrain_jobs.tasks import build_task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: RunFolder
+    task: Task
+    model: nn.Module
+    step: int
+
+
+@contextmanager
+def trained_model(
+    folder: str | os.PathLike[str], which: str, overrides: Sequence[str], data_keys: tuple[str, ...] = ()
+) -> Iterator[Trained]:
+    if which not in ("best", "last"):
+        raise InputError(f"weights is {which!r}, but must be best or last.")
+    run = RunFolder(str(Path(folder).expanduser().absolute()))
+    if not Path(run.root).is_dir():
+        raise InputError(f"{run.root} is not a folder; give a run folder, such as runs/NAME.")
+    log.info("Run folder: %s", run.root)
+    weights = read_weights(run, which)
+    # The data may have moved since these weights were written. How the run was placed does not carry over.
+    stored: dict[str, Any] = weights.job | {"run": {}}
+    stored["data"]["root"] = stored_data_root(run) or stored["data"]["root"]
+    task = build_task(read_job(stored, overrides))
+    allowed = (*data_keys, *task.job.inference_keys, "run.gpu", "run.cpus")
+    for key in flatten(read_job({}, overrides)):
+        if key not in allowed:
+            raise InputError(f"{key} cannot be changed here; the keys that can are {', '.join(allowed)}.")
+    settings = task.job.run
+    device = local_device(settings.gpu)
+    with restored_generators(device), torch_threads(local_cores() if settings.cpus == "auto" else settings.cpus):
+        model = task.build_model(pretrained=False)
+        model.load_state_dict(weights.tensors)
+        yield Trained(run, task, model.to(device).requires_grad_(False).eval(), weights.scores.step)

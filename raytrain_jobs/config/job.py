@@ -1,0 +1,149 @@
+"""The sections that all tasks share. A task subclasses Job to add `data`, `model` and `loss`."""
+
+import re
+from typing import Any, ClassVar, Literal, Self, cast
+
+from pydantic import Field, model_validator
+
+from raytrain_jobs.config.optimization import OptimizerSection, ScheduleSection
+from raytrain_jobs.config.section import (
+    Auto,
+    Count,
+    CountRange,
+    Duration,
+    Fraction,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    key_error,
+)
+
+
+class DataSection(Section):
+    root: Text
+    """The data set's folder."""
+
+
+class TrainSection(Section):
+    epochs: Count | None = None
+    """Length of the run in epochs. Give this or `steps`."""
+    steps: Count | None = None
+    """Length of the run in updates."""
+    steps_per_epoch: Count | None = None
+    """Length of an epoch; by default one pass over the training samples."""
+    batch_size: Count
+    """Samples in one update, over all workers."""
+    micro_batch_size: Count | None = None
+    """Samples in one forward pass. It divides `batch_size`, and its default is the task's."""
+    validate_every: Count | None = None
+    """Steps between validations; by default each epoch. The last step is always validated."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the forward pass in training. `auto` is settled at the first start and recorded."""
+    exact: bool = False
+    """Add gradients in a fixed order, for the same bits on any number of workers."""
+    clip_value: Positive | None = None
+    """Clamp each gradient element to this size."""
+    clip_norm: Positive | None = None
+    """Scale the gradient down to this norm."""
+    ema: Fraction | None = None
+    """Decay of a moving average of the weights, which is then what is validated and saved."""
+    early_stopping: Count | None = None
+    """Stop after this many validations in a row without a better headline score."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.epochs and self.steps:
+            raise key_error("steps", f"is {self.steps} and train.epochs is {self.epochs}; keep one of them")
+        if not self.epochs and not self.steps:
+            raise key_error("steps", "is missing; set it or train.epochs")
+        if self.micro_batch_size and self.batch_size % self.micro_batch_size:
+            raise key_error(
+                "micro_batch_size",
+                f"is {self.micro_batch_size}, which does not divide train.batch_size ({self.batch_size}); "
+                f"try {largest_divisor(self.batch_size, self.micro_batch_size)}",
+            )
+        return self
+
+
+class RunSection(Section):
+    workers: Whole | CountRange = 1
+    """Ray workers. 0 trains in the calling process; [least, most] is elastic."""
+    gpu: bool | Auto = "auto"
+    """One GPU a worker; `auto` uses GPUs if there are any."""
+    cpus: Count | Auto = "auto"
+    """Cores, and so torch threads, of each worker; `auto` shares out what there is."""
+    loader_processes: Whole | Auto = "auto"
+    """Processes that load data for each worker; `auto` is none on CPUs and up to 8 with a GPU."""
+    address: Text | None = None
+    """An existing Ray cluster, as for `ray.init`. By default RAY_ADDRESS, or else a private local Ray."""
+    storage: Text = "runs"
+    """The folder that holds run folders."""
+    checkpoint_every: Count | Duration = "2m"
+    """Steps, or a time such as 10m."""
+    keep_checkpoints: Count = 2
+    """How many of the newest checkpoints stay."""
+    retries: Whole = 3
+    """Restarts after a lost worker or node."""
+    timeout: Duration = "30m"
+    """How long to wait for machines, or for a worker that makes no progress."""
+    log_every: Count = 20
+    """Steps between rows of the training history."""
+    previews: Whole | list[Text] = 4
+    """Validation samples to save as pictures: a number, or their names."""
+
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        workers = self.workers
+        return (workers, workers) if isinstance(workers, int) else (workers[0], workers[1])
+
+
+class Job(Section):
+    defaults: ClassVar[dict[str, Any]] = {}
+    """The task's recipe, which fills in what a job leaves out of the shared sections."""
+    default_micro_batch_size: ClassVar[int] = 4
+    inference_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys of `model` that may change for `eval` and `predict`."""
+
+    name: Text
+    """The run folder's name; by default the job file's."""
+    task: str
+    """What to train."""
+    seed: Whole = 0
+    """Decides the first weights, the order of samples and every random draw."""
+    data: DataSection
+    optimizer: OptimizerSection
+    schedule: ScheduleSection
+    train: TrainSection
+    run: RunSection = Field(default_factory=RunSection)
+
+    def trained_groups(self) -> tuple[str, ...]:
+        """Names of the parameter groups that this job updates."""
+        raise NotImplementedError
+
+    def synchronises_norm(self) -> bool:
+        """Whether the model's forward pass itself talks to the other workers."""
+        return False
+
+    @property
+    def micro_batch_size(self) -> int:
+        return cast(int, self.train.micro_batch_size)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.train.batch_size // self.micro_batch_size
+
+    @model_validator(mode="after")
+    def _check_across_sections(self) -> Self:
+        if self.train.micro_batch_size is None:
+            self.train.micro_batch_size = largest_divisor(self.train.batch_size, self.default_micro_batch_size)
+        if re.search(r"^\.|[/\\\x00-\x1f]", self.name) or len(self.name.encode()) > 200:
+            raise key_error("name", f"is {self.name!r}; use a short folder name with no slash and no leading dot")
+        groups = self.trained_groups()
+        for group in self.optimizer.group_lr.keys() - set(groups):
+            raise key_error(f"optimizer.group_lr.{group}", f"is no group that this job trains; use {', '.join(groups)}")
+        return self
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(size for size in range(min(number, at_most), 0, -1) if number % size == 0)

@@ -1,0 +1,48 @@
+"""What the loop tells whoever is watching."""
+
+from dataclasses import dataclass
+
+from raytrain_jobs.engine.task import Summary
+
+
+@dataclass(frozen=True)
+class Started:
+    step: int
+    total_steps: int
+    workers: int
+    device: str
+    precision: str
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    epoch: int
+    losses: dict[str, float]
+    """Means over the last few steps, as are the figures below."""
+    lr: float
+    samples_per_second: float
+    data_wait: float
+    """The share of the time spent waiting for data."""
+    peak_memory_bytes: int
+    seconds_left: float
+
+
+@dataclass(frozen=True)
+class Validated:
+    step: int
+    summary: Summary
+    is_best: bool
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+Event = Started | Stepped | Validated | Saved | Notice

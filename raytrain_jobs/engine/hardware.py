@@ -1,0 +1,79 @@
+"""What depends on the machine: the device, precision, threads and memory."""
+
+import os
+import platform
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.version import __version__
+
+AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def local_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_device(gpu: bool | str) -> torch.device:
+    if gpu is True and not torch.cuda.is_available():
+        raise InputError("run.gpu is true, but torch finds no GPU here; set run.gpu=auto.")
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if gpu and torch.cuda.is_available() else torch.device("cpu")
+    )
+
+
+def native_precision(device: torch.device) -> str:
+    """The fastest precision that the hardware runs without emulation."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def describe_environment(device: torch.device, threads: int) -> dict[str, Any]:
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    described = {
+        "processor": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "threads": threads,
+        "python": platform.python_version(),
+        "raytrain-jobs": __version__,
+    }
+    for library in ("torch", "torchvision", "numpy", "pillow", "timm", "ray"):
+        with suppress(metadata.PackageNotFoundError):
+            described[library] = metadata.version(library)
+    return described
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Torch warns about each operation that has no deterministic kernel."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    was_on = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=was_warn_only)

@@ -1,0 +1,92 @@
+"""Rank 0's record of a run: history, weights, status, and the events for the console."""
+
+import math
+import time
+from collections import deque
+
+from torch import Tensor
+
+from raytrain_jobs.engine.events import Notice, Stepped, Validated
+from raytrain_jobs.engine.hardware import peak_memory_bytes
+from raytrain_jobs.engine.plan import Plan
+from raytrain_jobs.engine.state import TrainState, portable
+from raytrain_jobs.engine.step import StepOutcome
+from raytrain_jobs.engine.task import Summary, Task
+from raytrain_jobs.engine.worker import Worker
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.runs.folder import RunFolder
+from raytrain_jobs.runs.history import History
+from raytrain_jobs.runs.status import Scores, update_status
+from raytrain_jobs.runs.weights import Weights, read_weights, write_weights
+
+_WINDOW_STEPS = 20
+
+
+class Journal:
+    def __init__(self, task: Task, plan: Plan, state: TrainState, worker: Worker, run: RunFolder) -> None:
+        self._task, self._plan, self._state, self._worker, self._run = task, plan, state, worker, run
+        self.history = History(run, state.progress.step)
+        self._timings: deque[tuple[float, float]] = deque(maxlen=_WINDOW_STEPS)
+        self._losses: deque[dict[str, float]] = deque(maxlen=_WINDOW_STEPS)
+        self._began = (time.perf_counter(), state.progress.step)
+        try:  # the file may be newer than the checkpoint, and only a better score replaces it
+            self._best: Scores | None = read_weights(run, "best").scores
+        except InputError:
+            self._best = None
+
+    def stepped(self, outcome: StepOutcome, lr: float, seconds: float, means: dict[str, float] | None) -> None:
+        """`means` is given at the end of a logging interval."""
+        step = self._state.progress.step
+        self._timings.append((seconds, outcome.data_seconds))
+        if outcome.applied:
+            self._losses.append(outcome.losses)
+        step_time, data_time = (sum(column) / len(self._timings) for column in zip(*self._timings, strict=True))
+        losses = {
+            name: sum(row[name] for row in self._losses) / len(self._losses) if self._losses else math.nan
+            for name in outcome.losses
+        }
+        rate, memory = self._task.job.train.batch_size / step_time, peak_memory_bytes(self._worker.device)
+        # The time since the start includes validations and saves, which are still to come as well.
+        pace = (time.perf_counter() - self._began[0]) / (step - self._began[1])
+        epoch = math.ceil(step / self._plan.steps_per_epoch)
+        seconds_left = pace * (self._plan.total_steps - step)
+        self._worker.emit(Stepped(step, epoch, losses, lr, rate, data_time / step_time, memory, seconds_left))
+        if means is not None:
+            speed = {"samples_per_second": rate, "step_time": step_time, "data_time": data_time}
+            self.history.add(step, "train", means | speed | {"lr": lr, "peak_memory_bytes": memory})
+            for name, picture in outcome.pictures.items():
+                self.history.add_picture(step, "train", name, picture)
+
+    def validated(self, summary: Summary, pictures: dict[str, Tensor]) -> None:
+        step, headline = self._state.progress.step, self._task.headline
+        self.history.add(step, "val", summary.metrics)
+        for name, picture in pictures.items():
+            self.history.add_picture(step, "val", name, picture)
+        score = summary.metrics[headline.name]
+        to_beat = self._best.metrics[headline.name] if self._best else None
+        if math.isfinite(score) and headline.beats(score, to_beat):
+            self._best = Scores(step=step, metrics=summary.metrics)
+            self._write_weights("best", self._best)
+        self._worker.emit(Validated(step, summary, is_best=self._best is not None and self._best.step == step))
+        if summary.warning and (step == self._plan.total_steps or self._state.progress.stopped_early):
+            self._worker.emit(Notice(summary.warning))
+
+    def write_last_weights(self) -> None:
+        step, last = self._state.progress.step, self._state.progress.last
+        self._write_weights("last", last if last and last.step == step else Scores(step=step, metrics={}))
+
+    def write_status(self, state: str) -> None:
+        progress = self._state.progress
+        update_status(
+            self._run,
+            state=state,
+            step=progress.step,
+            stopped_early=progress.stopped_early,
+            skipped_steps=progress.step - progress.updates,
+            best=self._best,
+            last=progress.last,
+        )
+
+    def _write_weights(self, which: str, scores: Scores) -> None:
+        tensors = portable(self._state.scored_model.state_dict())
+        write_weights(self._run, which, Weights(tensors, self._task.job.model_dump(), scores))

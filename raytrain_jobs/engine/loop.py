@@ -1,0 +1,178 @@
+"""The one training loop. Every runtime and every task goes through `train`."""
+
+import math
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from raytrain_jobs.config.section import seconds
+from raytrain_jobs.engine.evaluation import gather_totals, validate
+from raytrain_jobs.engine.events import Notice, Saved, Started
+from raytrain_jobs.engine.hardware import deterministic_kernels, torch_threads
+from raytrain_jobs.engine.journal import Journal
+from raytrain_jobs.engine.loader import load_micro_batches
+from raytrain_jobs.engine.norm import start_training_mode
+from raytrain_jobs.engine.plan import Plan
+from raytrain_jobs.engine.schedules import learning_rate
+from raytrain_jobs.engine.seeding import Purpose, restored_generators, seed_generators
+from raytrain_jobs.engine.startup import settle_hardware, starting_state
+from raytrain_jobs.engine.step import Signals, StepOutcome, Stepper
+from raytrain_jobs.engine.task import Batch, Task
+from raytrain_jobs.engine.worker import Worker
+from raytrain_jobs.errors import RunError, name_some
+from raytrain_jobs.runs.checkpoints import new_checkpoint_name, prune_checkpoints, write_checkpoint
+from raytrain_jobs.runs.folder import RunFolder
+from raytrain_jobs.runs.status import Scores
+
+MAX_FAULTS_IN_A_ROW = 10
+_PREEMPTION_POLL_SECONDS = 2.0
+
+
+def train(task: Task, worker: Worker, run: RunFolder) -> None:
+    """Trains a resolved job in a run folder that `open_run` has prepared."""
+    with ExitStack() as stack:
+        stack.enter_context(restored_generators(worker.device))
+        stack.enter_context(torch_threads(settle_hardware(task, worker, run)))
+        if task.job.train.exact:
+            stack.enter_context(deterministic_kernels())
+        loop = _Loop(task, worker, run)
+        if loop.journal:
+            stack.enter_context(closing(loop.journal.history))
+        batches = load_micro_batches(task, loop.plan, worker, loop.progress.step)
+        loop.run(stack.enter_context(closing(batches)))
+
+
+class _Loop:
+    def __init__(self, task: Task, worker: Worker, folder: RunFolder) -> None:
+        self.task, self.job, self.worker, self.folder = task, task.job, worker, folder
+        self.plan = Plan.of(task)
+        self.state = starting_state(task, worker, folder)
+        self.progress = self.state.progress
+        self.stepper = Stepper(task, self.state, worker)
+        self.journal = Journal(task, self.plan, self.state, worker, folder) if worker.rank == 0 else None
+        self.saved_at = self.asked_at = time.monotonic()
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.step >= self.plan.total_steps or self.progress.stopped_early
+
+    def run(self, batches: Iterator[Batch]) -> None:
+        worker, plan, job = self.worker, self.plan, self.job
+        worker.emit(
+            Started(self.progress.step, plan.total_steps, worker.world_size, worker.device.type, job.train.precision)
+        )
+        told_to_stop = False
+        while not (self.finished or told_to_stop):
+            self.adapt_model()
+            signals = self.step(batches).signals
+            step, told_to_stop = self.progress.step, signals.stop
+            if step % plan.steps_per_epoch == 0:
+                self.end_epoch()
+            validated = step % (job.train.validate_every or plan.steps_per_epoch) == 0 or self.finished
+            if validated:
+                self.validate()
+            preempted = signals.ask_about_preemption and worker.is_preempted()
+            if signals.save or told_to_stop or preempted or self.finished:
+                self.save()
+            elif validated:
+                worker.report(self.reported_metrics(), None, None)
+                self.record("running")
+        self.record("finished" if self.finished else "stopped")
+
+    def adapt_model(self) -> None:
+        model, step = self.state.model, self.progress.step
+        before = list(model.parameters())
+        seed_generators(self.job.seed, Purpose.ADAPT, step, device=self.worker.device)
+        self.task.adapt(model, step)
+        if list(map(id, before)) != list(map(id, model.parameters())):
+            del self.stepper  # its DDP hooks must leave the parameters that stay
+            self.state.follow_new_parameters()
+            self.stepper = Stepper(self.task, self.state, self.worker)
+
+    def step(self, batches: Iterator[Batch]) -> StepOutcome:
+        progress, started = self.progress, time.perf_counter()
+        lr = learning_rate(self.plan, progress.step)
+        outcome = self.stepper.take(batches, lr, self.decide() if self.worker.rank == 0 else Signals())
+        if outcome.applied:
+            self.state.update_average()
+            progress.updates += 1
+            progress.faults_in_a_row = 0
+            progress.interval_losses.add(outcome.losses | {"gradient_norm": outcome.gradient_norm})
+            progress.epoch_losses.add(outcome.losses)
+        elif outcome.faulty_micro_batches:
+            self.count_fault(outcome.faulty_micro_batches)
+        progress.step += 1
+        ends_interval = progress.step % self.job.run.log_every == 0 or self.finished
+        means = progress.interval_losses.take() if ends_interval else None
+        if self.journal:
+            self.journal.stepped(outcome, lr, time.perf_counter() - started, means)
+        return outcome
+
+    def decide(self) -> Signals:
+        now, every = time.monotonic(), self.job.run.checkpoint_every
+        save = (
+            (self.progress.step + 1) % every == 0 if isinstance(every, int) else now - self.saved_at >= seconds(every)
+        )
+        ask = now - self.asked_at >= _PREEMPTION_POLL_SECONDS
+        if ask:
+            self.asked_at = now
+        return Signals(save, self.worker.should_stop(), ask)
+
+    def count_fault(self, micro_batches: list[int]) -> None:
+        step, names = self.progress.step, self.task.training_samples().names
+        suspects = [names[index] for number in micro_batches for index in self.plan.indices(step, number)]
+        fault = f"a non-finite loss or gradient at step {step + 1}, from among {name_some(suspects, 8)}"
+        self.progress.faults_in_a_row += 1
+        if self.progress.faults_in_a_row >= min(MAX_FAULTS_IN_A_ROW, self.plan.total_steps):
+            raise RunError(
+                f"{self.progress.faults_in_a_row} steps in a row were skipped, the last for {fault}. "
+                "Check those samples, lower optimizer.lr, or set train.precision=fp32."
+            )
+        self.worker.emit(Notice(f"Skipped {fault}."))
+
+    def end_epoch(self) -> None:
+        totals, self.state.epoch_totals = gather_totals(self.state.epoch_totals, self.worker), {}
+        losses = self.progress.epoch_losses.take()
+        if self.journal and totals:
+            self.journal.history.add(self.progress.step, "train_epoch", self.task.summarise(totals).metrics | losses)
+
+    def validate(self) -> None:
+        progress, headline, patience = self.progress, self.task.headline, self.job.train.early_stopping
+        summary, pictures = validate(self.task, self.state.scored_model, self.worker)
+        start_training_mode(self.state.model)
+        progress.last = Scores(step=progress.step, metrics=summary.metrics)
+        score = summary.metrics[headline.name]
+        if math.isfinite(score) and headline.beats(score, progress.best_score):
+            progress.best_score, progress.validations_since_best = score, 0
+        else:
+            progress.validations_since_best += 1
+        progress.stopped_early = bool(patience and progress.validations_since_best >= patience)
+        if self.journal:
+            self.journal.validated(summary, pictures)
+
+    def save(self) -> None:
+        totals = gather_totals(self.state.epoch_totals, self.worker)
+        name = self.worker.from_rank_zero(new_checkpoint_name(self.progress.step))
+        self.worker.mark(f"saving step {self.progress.step}")
+        with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
+            if self.journal:
+                self.journal.history.flush()
+                self.journal.write_last_weights()
+                write_checkpoint(self.state.snapshot(totals), Path(staging))
+            self.worker.report(self.reported_metrics(), name, Path(staging) if self.journal else None)
+        self.saved_at = time.monotonic()
+        self.record("running")
+        self.worker.emit(Saved(self.progress.step))
+        if self.journal and self.worker.prunes_checkpoints:
+            prune_checkpoints(self.folder, self.job.run.keep_checkpoints)
+
+    def reported_metrics(self) -> dict[str, float]:
+        last = self.progress.last
+        return {**(last.metrics if last else {}), "step": self.progress.step}
+
+    def record(self, state: str) -> None:
+        if self.journal:
+            self.journal.history.flush()
+            self.journal.write_status(state)

@@ -1,0 +1,78 @@
+"""Decides, before any training, whether a job starts a run, continues it, or is refused."""
+
+import logging
+
+from raytrain_jobs.config.loading import require_data_folder
+from raytrain_jobs.engine.evaluation import preview_indices
+from raytrain_jobs.engine.plan import Plan
+from raytrain_jobs.engine.schedules import learning_rate
+from raytrain_jobs.engine.task import Task
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.runs import recipe
+from raytrain_jobs.runs.checkpoints import newest_checkpoint
+from raytrain_jobs.runs.folder import RunFolder
+from raytrain_jobs.runs.status import STATUS_FILE, Status, read_status, write_status
+
+log = logging.getLogger(__name__)
+
+
+def resolve_job(task: Task) -> None:
+    """All checks that need the data but not the run folder."""
+    require_data_folder(task.job)
+    task.resolve()
+    preview_indices(task.job.run.previews, task.scoring_samples("val").names)
+    plan, schedule = Plan.of(task), task.job.schedule
+    warmup_steps = schedule.warmup * (plan.steps_per_epoch if schedule.unit == "epoch" else 1)
+    if warmup_steps >= plan.total_steps:
+        log.warning("schedule.warmup lasts %d steps, and the whole run %d.", warmup_steps, plan.total_steps)
+
+
+def open_run(task: Task, run: RunFolder) -> bool:
+    """Records a resolved job in its run folder. Returns whether there is anything left to train."""
+    job, plan = task.job, Plan.of(task)
+    samples = {"train": list(task.training_samples().names), "val": list(task.scoring_samples("val").names)}
+    status = read_status(run) if run.exists(STATUS_FILE) else None
+    has_checkpoint = status is not None and newest_checkpoint(run)[0] is not None
+    if status is not None and (has_checkpoint or status.state == "finished"):
+        _require_same_recipe(task, run, status, samples)
+        if status.state == "finished" and (status.stopped_early or status.step == plan.total_steps):
+            return False
+    if status is None or not has_checkpoint:
+        recipe.keep_earlier_results(run)
+        status = Status(task=job.task)
+    write_status(run, status.model_copy(update={"state": "running", "total_steps": plan.total_steps, "error": None}))
+    recipe.write_job(run, job)
+    recipe.write_samples(run, samples)
+    return True
+
+
+def _require_same_recipe(task: Task, run: RunFolder, status: Status, samples: recipe.SampleNames) -> None:
+    job, plan = task.job, Plan.of(task)
+    if status.task != job.task:
+        raise _refusal(run, [f"task was {status.task} and is now {job.task}"])
+    before = recipe.stored_job(run, type(job))
+    if job.train.precision == "auto":
+        job.train.precision = before.train.precision
+    changes = recipe.job_changes(before, job) + recipe.sample_changes(run, samples)
+    old_plan = Plan(before, plan.sample_count, plan.samples_per_micro_batch)
+    if not changes and plan.total_steps < old_plan.total_steps:
+        changes = [f"its length was {old_plan.total_steps} steps and is now {plan.total_steps}; it may only grow"]
+    if changes:
+        raise _refusal(run, changes)
+    if plan.total_steps > old_plan.total_steps and not status.stopped_early:
+        old_rate, new_rate = learning_rate(old_plan, status.step), learning_rate(plan, status.step)
+        stretch = f" The schedule stretches: the rate at step {status.step} goes from {old_rate:.3g} to {new_rate:.3g}."
+        log.warning(
+            "The run grows from %d to %d steps.%s",
+            old_plan.total_steps,
+            plan.total_steps,
+            stretch if old_rate != new_rate else "",
+        )
+
+
+def _refusal(run: RunFolder, changes: list[str]) -> InputError:
+    listed = "".join(f"\n  {change}" for change in changes)
+    return InputError(
+        f"{run.root} holds a different run:{listed}\n"
+        "Choose another name (name=...), or pass --fresh, which sets the old run aside and deletes nothing."
+    )

@@ -1,0 +1,115 @@
+"""Everything that a checkpoint holds: model, optimiser, scaler, moving average and progress."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+from pydantic import BaseModel, Field
+from torch import Tensor, nn
+
+from raytrain_jobs.engine.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
+from raytrain_jobs.engine.task import Task, Totals
+from raytrain_jobs.runs.checkpoints import Snapshot
+from raytrain_jobs.runs.status import Scores
+
+
+class Means(BaseModel):
+    sums: dict[str, float] = Field(default_factory=dict)
+    count: int = 0
+
+    def add(self, values: Mapping[str, float]) -> None:
+        self.sums = {name: self.sums.get(name, 0.0) + value for name, value in values.items()}
+        self.count += 1
+
+    def take(self) -> dict[str, float]:
+        means = {name: total / self.count for name, total in self.sums.items()}
+        self.sums, self.count = {}, 0
+        return means
+
+
+class Progress(BaseModel):
+    """The same on every worker."""
+
+    step: int = 0
+    updates: int = 0
+    """Steps that were not skipped."""
+    faults_in_a_row: int = 0
+    interval_losses: Means = Field(default_factory=Means)
+    epoch_losses: Means = Field(default_factory=Means)
+    last: Scores | None = None
+    best_score: float | None = None
+    validations_since_best: int = 0
+    stopped_early: bool = False
+
+
+class TrainState:
+    def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
+        self._task, self._device = task, device
+        self.model = model.to(device)
+        self.average = self._copy_of_model() if task.job.train.ema else None
+        self.optimizer = build_optimizer(task.job.optimizer, task.parameter_groups(model))
+        self.scaler = torch.amp.GradScaler(device.type, enabled=task.job.train.precision == "fp16")
+        self.progress = Progress()
+        self.epoch_totals: Totals = {}
+        """This worker's part of the streaming training metrics."""
+
+    @property
+    def scored_model(self) -> nn.Module:
+        return self.model if self.average is None else self.average
+
+    def _copy_of_model(self) -> nn.Module:
+        return copy.deepcopy(self.model).requires_grad_(False).eval()
+
+    def follow_new_parameters(self) -> None:
+        """Parameters that stayed keep their optimiser state. The moving average starts again."""
+        old_state = self.optimizer.state
+        self.optimizer = build_optimizer(self._task.job.optimizer, self._task.parameter_groups(self.model))
+        self.optimizer.state.update({p: old_state[p] for p in self.model.parameters() if p in old_state})
+        if self.average is not None:
+            self.average = self._copy_of_model()
+
+    def update_average(self) -> None:
+        if self.average is None:
+            return
+        # A short memory at first, so that the random start is soon forgotten.
+        decay = min(self._task.job.train.ema, (1 + self.progress.updates) / (10 + self.progress.updates))
+        current = self.model.state_dict()
+        for name, averaged in self.average.state_dict().items():
+            if averaged.is_floating_point():
+                averaged.lerp_(current[name], 1 - decay)
+            else:
+                averaged.copy_(current[name])
+
+    def snapshot(self, epoch_totals: Totals) -> Snapshot:
+        parts = {
+            "model": self.model.state_dict(),
+            "average": {} if self.average is None else self.average.state_dict(),
+            "optimizer": optimizer_tensors(self.optimizer, self.model),
+            "totals": epoch_totals,
+        }
+        tensors = {f"{part}/{name}": value for part, named in parts.items() for name, value in named.items()}
+        values = {"progress": self.progress.model_dump(), "scaler": self.scaler.state_dict()}
+        return Snapshot(portable(tensors), values)
+
+    def restore(self, snapshot: Snapshot, with_totals: bool) -> None:
+        def part(prefix: str) -> dict[str, Tensor]:
+            named = snapshot.tensors.items()
+            return {name.removeprefix(prefix): value for name, value in named if name.startswith(prefix)}
+
+        self.model.load_state_dict(part("model/"))
+        self.follow_new_parameters()
+        load_optimizer_tensors(self.optimizer, self.model, part("optimizer/"))
+        if self.average is not None:
+            self.average.load_state_dict(part("average/"))
+        self.scaler.load_state_dict(snapshot.values["scaler"])
+        self.progress = Progress.model_validate(snapshot.values["progress"])
+        if with_totals:
+            self.epoch_totals = {name: value.to(self._device) for name, value in part("totals/").items()}
+
+
+def portable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Plain copies on the CPU, as safetensors needs them."""
+    return {
+        name: value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, value in tensors.items()
+    }

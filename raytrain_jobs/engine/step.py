@@ -1,0 +1,142 @@
+"""One update: micro-batches, one gradient exchange, one small vector and one host read."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_jobs.engine.evaluation import add_totals
+from raytrain_jobs.engine.exchange import OrderedExchange, OverlappedExchange
+from raytrain_jobs.engine.hardware import AUTOCAST_TYPES
+from raytrain_jobs.engine.loader import to_device
+from raytrain_jobs.engine.norm import RunningStatistics, start_training_mode
+from raytrain_jobs.engine.optimizers import optimized_parameters, set_learning_rate
+from raytrain_jobs.engine.plan import share
+from raytrain_jobs.engine.seeding import Purpose, seed_generators
+from raytrain_jobs.engine.state import TrainState
+from raytrain_jobs.engine.task import Batch, StepResult, Task, Totals
+from raytrain_jobs.engine.worker import Worker
+
+
+class Signals(NamedTuple):
+    """Rank 0's decisions. They travel with the losses, so all workers act on them at the same step."""
+
+    save: bool = False
+    stop: bool = False
+    ask_about_preemption: bool = False
+
+
+@dataclass(frozen=True)
+class StepOutcome:
+    losses: dict[str, float]
+    """Means over all micro-batches."""
+    gradient_norm: float
+    applied: bool
+    faulty_micro_batches: list[int]
+    """Empty unless the step was skipped for more than an overflow of the fp16 scaler."""
+    signals: Signals
+    pictures: dict[str, Tensor]
+    data_seconds: float
+
+
+class _Objective(nn.Module):
+    """The task's step as one module, so that DDP sees a single forward pass however the model is called."""
+
+    def __init__(self, task: Task, model: nn.Module, any_parameter: nn.Parameter) -> None:
+        super().__init__()
+        self.task, self.model, self.anchor = task, model, [any_parameter]
+        self.result: StepResult
+
+    def forward(self, batches: Iterator[Batch]) -> Tensor:
+        # In an iterator, since DDP would copy the batch's containers and move `meta` to the device.
+        self.result = self.task.step(self.model, next(batches))
+        loss = self.result.loss if self.result.reg_loss is None else self.result.loss + self.result.reg_loss
+        # A micro-batch that used no parameter must still join the exchange.
+        return loss if loss.requires_grad else loss + 0 * self.anchor[0].sum()
+
+
+class Stepper:
+    """Bound to the model's present parameters: build another when they are replaced."""
+
+    def __init__(self, task: Task, state: TrainState, worker: Worker) -> None:
+        self._task, self._state, self._worker, self._job = task, state, worker, task.job
+        start_training_mode(state.model)
+        self._parameters = optimized_parameters(state.optimizer)
+        self._objective = _Objective(task, state.model, self._parameters[-1])
+        kind = OrderedExchange if self._job.train.exact else OverlappedExchange
+        self._exchange = kind(self._objective, self._parameters, worker, self._job.micro_batches)
+        self._statistics = RunningStatistics(state.model, worker.device)
+        self._mine = share(self._job.micro_batches, worker.rank, worker.world_size)
+
+    def take(self, batches: Iterator[Batch], lr: float, signals: Signals) -> StepOutcome:
+        state, count = self._state, self._job.micro_batches
+        totals: Totals = {}
+        data_seconds = 0.0
+        for number in self._mine:
+            self._worker.mark(f"loading the data of step {state.progress.step + 1}")
+            started = time.perf_counter()
+            batch = to_device(next(batches), self._worker.device)
+            data_seconds += time.perf_counter() - started
+            result = self._forward_and_backward(batch, number)
+            with torch.no_grad():
+                totals = add_totals(totals, self._task.tally(result.output, batch))
+                self._exchange.add(self._small_vector(result, number, signals))
+
+        self._worker.mark(None)
+        summed = self._exchange.finish()
+        self._worker.mark(f"updating the weights at step {state.progress.step + 1}")
+        state.scaler.unscale_(state.optimizer)
+        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        names = sorted(result.named_losses())
+        head = len(names) + len(signals) + count
+        gradient_norm, *read = torch.cat([norm.view(1), summed[:head]]).tolist()
+        losses = {name: total / count for name, total in zip(names, read, strict=False)}
+        faulty = [number for number, flag in enumerate(read[-count:]) if flag]
+
+        applied = not faulty and math.isfinite(gradient_norm)
+        if applied:
+            self._update(lr, norm)
+            self._statistics.commit(summed[head:] / count)
+            state.epoch_totals = add_totals(state.epoch_totals, totals)
+        elif not faulty and state.scaler.get_scale() <= 1:  # no scaler, or none that could be to blame
+            faulty = list(range(count))
+        state.scaler.update()
+        state.optimizer.zero_grad()
+        agreed = Signals(*map(bool, read[len(names) : -count]))
+        return StepOutcome(losses, gradient_norm, applied, faulty, agreed, result.image_stats, data_seconds)
+
+    def _forward_and_backward(self, batch: Batch, number: int) -> StepResult:
+        device, step = self._worker.device, self._state.progress.step
+        self._worker.mark(f"computing step {step + 1}")
+        seed_generators(self._job.seed, Purpose.FORWARD, step, number, device=device)
+        dtype, is_last = AUTOCAST_TYPES[self._job.train.precision], number == self._mine[-1]
+        with self._exchange.micro_batch(is_last):
+            with torch.autocast(device.type, dtype, enabled=dtype is not None):
+                loss = self._exchange.module(iter([batch]))
+            if is_last:
+                self._worker.mark(None)  # DDP waits for the others inside the backward pass
+            self._state.scaler.scale(loss * self._exchange.loss_weight).backward()
+        return self._objective.result
+
+    def _small_vector(self, result: StepResult, number: int, signals: Signals) -> Tensor:
+        """[named losses, signals, a fault flag a micro-batch, running statistics]"""
+        named: dict[str, Any] = result.named_losses()
+        losses = torch.stack([named[name].float().reshape(()) for name in sorted(named)])
+        statistics = self._statistics.take()
+        faults = losses.new_zeros(self._job.micro_batches)
+        faults[number] = ~(losses.isfinite().all() & statistics.isfinite().all())
+        flags = torch.tensor(signals, dtype=losses.dtype).to(losses.device, non_blocking=True)
+        return torch.cat([losses, flags, faults, statistics])
+
+    def _update(self, lr: float, norm: Tensor) -> None:
+        state, train = self._state, self._job.train
+        if train.clip_norm:
+            nn.utils.clip_grads_with_norm_(self._parameters, train.clip_norm, norm)
+        if train.clip_value:
+            nn.utils.clip_grad_value_(self._parameters, train.clip_value)
+        set_learning_rate(state.optimizer, lr)
+        state.scaler.step(state.optimizer)

@@ -1,0 +1,131 @@
+"""The contract between a task and the loop. A task never mentions ranks, devices or precision."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic
+
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.loading import JobT
+
+Batch = dict[str, Any]
+"""Tensors, and lists or dicts of them, go to the device; whatever is under `meta` stays put."""
+Totals = dict[str, Tensor]
+"""Sums and counts, which add up across samples and workers."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    names: Sequence[str]
+    load: Callable[[int], Batch]
+    """Loads one sample. The global generators of torch, NumPy and Python are seeded for it."""
+
+
+@dataclass
+class StepResult:
+    output: Any
+    loss: Tensor
+    loss_stats: dict[str, Tensor] = field(default_factory=dict)
+    """Named scalars to log. The names are the same for every training batch."""
+    image_stats: dict[str, Tensor] = field(default_factory=dict)
+    """Named pictures, uint8 [3, H, W], for TensorBoard."""
+    reg_loss: Tensor | None = None
+    """Added to `loss` for the gradient, and logged apart."""
+
+    def named_losses(self) -> dict[str, Tensor]:
+        named = {"loss": self.loss, **self.loss_stats}
+        return named if self.reg_loss is None else {**named, "reg_loss": self.reg_loss}
+
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: dict[str, float]
+    table: list[dict[str, Any]] = field(default_factory=list)
+    """Details, such as a row a class."""
+    warning: str | None = None
+    """What to tell the user if these scores, at the end of a run, point to a mistake."""
+
+
+@dataclass(frozen=True)
+class Headline:
+    name: str
+    higher_is_better: bool
+
+    def beats(self, score: float, other: float | None) -> bool:
+        return other is None or (score > other if self.higher_is_better else score < other)
+
+
+class Task(ABC, Generic[JobT]):
+    """Building a task touches no data, so a resolved job and weights are enough to predict."""
+
+    job_type: ClassVar[type[Job]]
+    headline: ClassVar[Headline]
+
+    def __init__(self, job: JobT) -> None:
+        self.job = job
+
+    @abstractmethod
+    def resolve(self) -> None:
+        """Checks the data, and writes into the job what it leaves to the data, such as the classes."""
+
+    @abstractmethod
+    def training_samples(self) -> Samples:
+        """The training split, augmented."""
+
+    @abstractmethod
+    def scoring_samples(self, split: str) -> Samples:
+        """A split as it is scored, one sample at a time."""
+
+    @property
+    def samples_per_micro_batch(self) -> int:
+        return self.job.micro_batch_size
+
+    def collate(self, samples: list[Batch]) -> Batch:
+        return default_collate(samples)
+
+    @abstractmethod
+    def build_model(self, pretrained: bool) -> nn.Module:
+        """`pretrained` is false where other weights are about to be loaded, so nothing need be fetched.
+
+        A norm layer whose parameters are frozen also keeps its statistics.
+        """
+
+    @abstractmethod
+    def parameter_groups(self, model: Any) -> dict[str, Iterable[nn.Parameter]]: ...
+
+    def adapt(self, model: Any, step: int) -> None:
+        """May change the model before a step, from its weights and the step alone.
+
+        If it replaces parameters, the model's `load_state_dict` must accept their new shapes.
+        """
+
+    @abstractmethod
+    def step(self, model: Any, batch: Batch) -> StepResult:
+        """The forward pass and losses of one micro-batch."""
+
+    def evaluate(self, model: Any, batch: Batch) -> StepResult:
+        """The same for one scoring sample, without gradients."""
+        return self.step(model, batch)
+
+    @abstractmethod
+    def tally(self, output: Any, batch: Batch) -> Totals:
+        """What a training or scoring batch adds to the metrics."""
+
+    @abstractmethod
+    def summarise(self, totals: Totals) -> Summary: ...
+
+    def score_sample(self, totals: Totals) -> dict[str, float]:
+        """One sample's row of scores. It has the headline metric, if that is defined for the sample."""
+        return self.summarise(totals).metrics
+
+    @abstractmethod
+    def preview(self, output: Any, batch: Batch) -> Tensor:
+        """A picture, uint8 [3, H, W], of a scoring sample's result."""
+
+    @abstractmethod
+    def predict(self, model: Any, source: Path, out: Path) -> Iterable[Path]:
+        """Writes the predictions for `source` into `out`, yielding each main file as it is written."""

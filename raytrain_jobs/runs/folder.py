@@ -1,0 +1,92 @@
+"""A run folder on any pyarrow file system. Files appear whole or not at all."""
+
+import json
+import os
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pyarrow import fs
+
+from raytrain_jobs.errors import InputError
+
+
+def unique_stamp() -> str:
+    """A name that sorts by time and does not repeat."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: str
+    filesystem: fs.FileSystem = field(default_factory=fs.LocalFileSystem)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, fs.LocalFileSystem)
+
+    def path(self, name: str) -> str:
+        return str(PurePosixPath(self.root, name))
+
+    def exists(self, name: str) -> bool:
+        return self.filesystem.get_file_info(self.path(name)).type != fs.FileType.NotFound
+
+    def list(self, name: str = "") -> list[str]:
+        """What a sub-folder holds, without hidden files, as sorted paths from the run folder."""
+        entries = self.filesystem.get_file_info(fs.FileSelector(self.path(name), allow_not_found=True))
+        visible = (entry.base_name for entry in entries if not entry.base_name.startswith("."))
+        return sorted(str(PurePosixPath(name, base_name)) for base_name in visible)
+
+    def open(self, name: str) -> Any:
+        return self.filesystem.open_input_file(self.path(name))
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as stream:
+            return stream.read()
+
+    def read_json(self, name: str) -> Any:
+        try:
+            return json.loads(self.read(name))
+        except (ValueError, FileNotFoundError) as error:
+            raise InputError(
+                f"{self.path(name)} is missing or damaged; restore it, or start again with --fresh."
+            ) from error
+
+    def write(self, name: str, content: bytes) -> None:
+        target = Path(self.path(name))
+        self.filesystem.create_dir(str(target.parent))
+        if not self.is_local:  # object stores show a file only when its upload is complete
+            with self.filesystem.open_output_stream(str(target)) as stream:
+                stream.write(content)
+            return
+        partial = target.with_name(f".{target.name}.partial")
+        try:
+            with partial.open("wb") as stream:
+                stream.write(content)
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_json(self, name: str, values: Any) -> None:
+        self.write(name, json.dumps(values, indent=2).encode() + b"\n")
+
+    def delete(self, name: str) -> None:
+        kind = self.filesystem.get_file_info(self.path(name)).type
+        if kind == fs.FileType.Directory:
+            self.filesystem.delete_dir(self.path(name))
+        elif kind == fs.FileType.File:
+            self.filesystem.delete_file(self.path(name))
+
+    def move(self, name: str, target: str) -> None:
+        # File by file, since object stores cannot rename a folder.
+        if self.filesystem.get_file_info(self.path(name)).is_file:
+            self.filesystem.create_dir(self.path(str(PurePosixPath(target).parent)))
+            self.filesystem.move(self.path(name), self.path(target))
+            return
+        for child in self.list(name):
+            self.move(child, f"{target}/{PurePosixPath(child).name}")
+        self.delete(name)

@@ -1,0 +1,81 @@
+"""What a run learns from, as stored in its folder: job.yaml and the list of samples."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.loading import JobT, check_job, dump_yaml, flatten, parse_yaml
+from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.runs.checkpoints import CHECKPOINTS
+from raytrain_jobs.runs.folder import RunFolder, unique_stamp
+
+log = logging.getLogger(__name__)
+
+_JOB_FILE, _SAMPLES_FILE = "job.yaml", "samples.json"
+_MAY_CHANGE = ("run.", "name", "data.root", "train.epochs", "train.steps")
+
+SampleNames = dict[str, list[str]]
+
+
+def write_job(run: RunFolder, job: Job) -> None:
+    run.write(_JOB_FILE, dump_yaml(job.model_dump()).encode())
+
+
+def write_samples(run: RunFolder, samples: SampleNames) -> None:
+    run.write_json(_SAMPLES_FILE, samples)
+
+
+def stored_job(run: RunFolder, job_type: type[JobT]) -> JobT:
+    if not run.exists(_JOB_FILE):
+        raise InputError(f"{run.path(_JOB_FILE)} is missing; restore it, or start again with --fresh.")
+    return check_job(job_type, _stored_values(run))
+
+
+def stored_data_root(run: RunFolder) -> str | None:
+    return flatten(_stored_values(run)).get("data.root") if run.exists(_JOB_FILE) else None
+
+
+def _stored_values(run: RunFolder) -> dict[str, Any]:
+    values = parse_yaml(run.read(_JOB_FILE).decode(errors="replace"), run.path(_JOB_FILE))
+    return values if isinstance(values, dict) else {}
+
+
+def job_changes(before: Job, now: Job) -> list[str]:
+    old, new = flatten(before.model_dump()), flatten(now.model_dump())
+    return [
+        f"{key} was {_shown(old, key)} and is now {_shown(new, key)}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key) and not key.startswith(_MAY_CHANGE)
+    ]
+
+
+def _shown(values: dict[str, Any], key: str) -> str:
+    return "unset" if values.get(key) is None else repr(values[key])
+
+
+def sample_changes(run: RunFolder, samples: SampleNames) -> list[str]:
+    changes = []
+    for split, before in run.read_json(_SAMPLES_FILE).items():
+        now = samples[split]
+        added, removed = sorted(set(now) - set(before)), sorted(set(before) - set(now))
+        changes += [f"the {split} split gained {name_some(added)}"] if added else []
+        changes += [f"the {split} split lost {name_some(removed)}"] if removed else []
+        if before != now and not added and not removed:
+            changes.append(f"the {split} split is in another order")
+    return changes
+
+
+def set_aside(folder: Path) -> None:
+    if folder.exists():
+        target = folder.rename(folder.with_name(f"{folder.name}.{unique_stamp()}"))
+        log.warning("The old run is now at %s.", target)
+
+
+def keep_earlier_results(run: RunFolder) -> None:
+    """Makes room for a start from step 0 without losing weights that have no checkpoint."""
+    if run.list("weights"):
+        target = f"earlier/{unique_stamp()}"
+        for name in ("weights", "metrics", "previews", "eval", CHECKPOINTS, _JOB_FILE):
+            run.move(name, f"{target}/{name}")
+        log.warning("No checkpoint can be used, so the run starts over. Its results are in %s.", run.path(target))

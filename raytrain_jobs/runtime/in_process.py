@@ -1,0 +1,48 @@
+"""`run.workers: 0`: the same loop in the calling process, without Ray."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from raytrain_jobs.config.job import RunSection
+from raytrain_jobs.engine.events import Event
+from raytrain_jobs.engine.hardware import local_cores, local_device
+from raytrain_jobs.engine.loop import train
+from raytrain_jobs.engine.task import Task
+from raytrain_jobs.engine.worker import Worker
+from raytrain_jobs.runs.checkpoints import CHECKPOINTS
+from raytrain_jobs.runs.folder import RunFolder, unique_stamp
+from raytrain_jobs.runtime.faults import explain_fault
+from raytrain_jobs.runtime.stopping import stop_on_signals
+
+log = logging.getLogger(__name__)
+
+
+class InProcessWorker(Worker):
+    def __init__(self, settings: RunSection, run: RunFolder, show: Callable[[Event], None], stop: threading.Event):
+        self.device = local_device(settings.gpu)
+        self.cpus = local_cores() if settings.cpus == "auto" else settings.cpus
+        self._run, self._show, self._stop, self._start = run, show, stop, unique_stamp()
+
+    def emit(self, event: Event) -> None:
+        self._show(event)
+
+    def report(self, metrics: dict[str, float], checkpoint_name: str | None, files: Path | None) -> None:
+        for file in files.iterdir() if files else ():
+            self._run.write(f"{CHECKPOINTS}/{self._start}/{checkpoint_name}/{file.name}", file.read_bytes())
+
+    def should_stop(self) -> bool:
+        return self._stop.is_set()
+
+
+def train_in_process(task: Task, run: RunFolder, show: Callable[[Event], None]) -> None:
+    with stop_on_signals() as stop:
+        try:
+            train(task, InProcessWorker(task.job.run, run, show, stop), run)
+        except Exception as error:
+            log.debug("The loop failed.", exc_info=True)
+            explained = explain_fault(error, task.job)
+            if explained is error:
+                raise
+            raise explained from error

@@ -1,0 +1,163 @@
+"""Runs a task's `train_loop_per_worker` under TorchTrainer, and watches over it."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.section import seconds
+from raytrain_jobs.engine.events import Event, Notice, Started
+from raytrain_jobs.errors import RunError
+from raytrain_jobs.runs.checkpoints import CHECKPOINTS
+from raytrain_jobs.runs.folder import RunFolder, unique_stamp
+from raytrain_jobs.runtime.faults import memory_advice
+from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Fault, Lost, Mail, Mailbox, Watchdog
+from raytrain_jobs.runtime.ray_resources import cpus_for_local_ray, scaling_config
+from raytrain_jobs.runtime.ray_session import environment, existing_ray, local_ray
+from raytrain_jobs.runtime.ray_worker import Launch, run_launched
+from raytrain_jobs.runtime.stopping import stop_on_signals
+
+log = logging.getLogger(__name__)
+
+TrainLoop = Callable[[dict[str, Any]], None]
+# Each report waits for the controller's next poll, which by default is 2 seconds away.
+_QUICK_POLL = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}
+_REMINDER_SECONDS = 45
+
+
+def train_on_ray(job: Job, loop: TrainLoop, run: RunFolder, show: Callable[[Event], None]) -> None:
+    address = job.run.address or os.environ.get("RAY_ADDRESS", "local")
+    is_private = not ray.is_initialized() and address == "local"
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.enter_context(local_ray(cpus_for_local_ray(job.run)) if is_private else existing_ray(address))
+        scaling = scaling_config(job.run, is_private)
+        stack.enter_context(environment(_QUICK_POLL))
+        stop = stack.enter_context(stop_on_signals())  # after ray.init, which sets a handler of its own
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        mailbox = Mailbox.options(scheduling_strategy=here).remote()
+        stack.callback(ray.kill, mailbox)
+        trainer = _trainer(job, loop, Launch(run, mailbox), scaling)
+        _Supervisor(job, mailbox, show, stop).run(trainer)
+
+
+def _trainer(job: Job, loop: TrainLoop, launch: Launch, scaling: ScalingConfig) -> TorchTrainer:
+    return TorchTrainer(
+        lambda config: run_launched(loop, launch, config),
+        train_loop_config=job.model_dump(),
+        scaling_config=scaling,
+        # Later than the watchdog, which can name the rank.
+        torch_config=TorchConfig(timeout_s=int(seconds(job.run.timeout)) + 60),
+        run_config=RunConfig(
+            name=unique_stamp(),
+            storage_path=launch.run.path(CHECKPOINTS),
+            failure_config=FailureConfig(max_failures=job.run.retries),
+            callbacks=[_ControllerLink(launch.mailbox)],
+        ),
+    )
+
+
+class _ControllerLink(ControllerCallback):
+    """Runs in Ray's controller. Off the main thread, Ray has no public way to abort a run."""
+
+    def __init__(self, mailbox: Any) -> None:
+        self._mailbox = mailbox
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self._mailbox.post.remote(Mail(controller=ray.get_runtime_context().current_actor))
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if type(current_state).__name__ in ("RestartingState", "ResizingState"):
+            self._mailbox.post.remote(Mail([Lost()]))
+
+
+class _Supervisor:
+    def __init__(self, job: Job, mailbox: Any, show: Callable[[Event], None], stop: threading.Event) -> None:
+        self._job, self._mailbox, self._show, self._stop = job, mailbox, show, stop
+        self._watchdog = Watchdog()
+        self._controller: Any = None
+        self._is_training = False
+        self._reminders = 0
+
+    def run(self, trainer: TorchTrainer) -> None:
+        fit: Future[Any] = Future()
+        # On the main thread, `fit` would take over Ctrl-C and exit without saving.
+        threading.Thread(target=_fulfil, args=(fit, trainer.fit), daemon=True).start()
+        try:
+            while not wait([fit], timeout=BEAT_SECONDS).done:
+                self._read_mail()
+                if self._stop.is_set() and not self._is_training:
+                    return
+                self._check_progress()
+            self._read_mail()
+        finally:
+            self._abort(fit)
+        if error := fit.exception():
+            log.debug("Ray Train failed.", exc_info=error)
+            raise self._explain(error) from error
+
+    def _read_mail(self) -> None:
+        mail: Mail = ray.get(self._mailbox.collect.remote(self._stop.is_set()))
+        self._controller = mail.controller or self._controller
+        self._watchdog.observe(mail.activities)
+        for message in mail.messages:
+            if isinstance(message, Fault):
+                log.debug("A worker failed.\n%s", message.traceback)
+                raise message.error
+            if isinstance(message, Lost):
+                self._is_training, self._reminders = False, 0
+                self._watchdog.reset()
+                self._show(Notice("The workers changed; restarting them from the newest checkpoint."))
+            else:
+                self._is_training |= isinstance(message, Started)
+                self._show(message)
+
+    def _check_progress(self) -> None:
+        idle, settings = self._watchdog.idle_seconds, self._job.run
+        wanted = f"{settings.worker_range[0]} workers"
+        if idle > seconds(settings.timeout):
+            problem = self._watchdog.culprits() if self._watchdog.has_workers else f"the cluster has not given {wanted}"
+            raise RunError(
+                f"No progress within run.timeout ({settings.timeout}): {problem}. The same command continues the run."
+            )
+        if not self._watchdog.has_workers and idle > (self._reminders + 1) * _REMINDER_SECONDS:
+            self._reminders += 1
+            self._show(
+                Notice(f"Waiting for the cluster to give {wanted}, for {settings.timeout} at most (run.timeout).")
+            )
+
+    def _abort(self, fit: Future[Any]) -> None:
+        while not fit.done() and self._controller is None:
+            self._controller = ray.get(self._mailbox.collect.remote(True)).controller
+            wait([fit], timeout=BEAT_SECONDS)
+        if not fit.done():
+            self._controller.abort.remote()
+            if not wait([fit], timeout=10).done:
+                ray.kill(self._controller)
+                wait([fit], timeout=10)
+
+    def _explain(self, error: BaseException) -> RunError:
+        failures = getattr(error, "worker_failures", None)
+        if not failures:
+            return RunError(f"Ray Train failed: {str(error).strip().splitlines()[-1]}")
+        return RunError(
+            f"A worker was lost, and run.retries ({self._job.run.retries}) are used up. The same command "
+            f"continues the run. If the machine ran out of memory, {memory_advice(self._job)}."
+        )
+
+
+def _fulfil(future: Future[Any], call: Callable[[], Any]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)

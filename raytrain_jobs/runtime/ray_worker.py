@@ -1,0 +1,139 @@
+"""The loop inside a TorchTrainer's worker: ours, or a user's own."""
+
+import os
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.loading import check_job
+from raytrain_jobs.engine.events import Event, Notice
+from raytrain_jobs.engine.loop import train
+from raytrain_jobs.engine.opening import open_run, resolve_job
+from raytrain_jobs.engine.task import Task
+from raytrain_jobs.engine.worker import Worker
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.runs.checkpoints import CHECKPOINTS
+from raytrain_jobs.runs.folder import RunFolder
+from raytrain_jobs.runs.status import STATUS_FILE
+from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine
+from raytrain_jobs.runtime.ray_mailbox import Fault, Heartbeat
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What our own driver hands its workers beside the job."""
+
+    run: RunFolder
+    mailbox: Any
+
+
+_launch: ContextVar[Launch | None] = ContextVar("launch", default=None)
+
+
+def run_launched(loop: Callable[[dict[str, Any]], None], launch: Launch, config: dict[str, Any]) -> None:
+    _launch.set(launch)
+    loop(config)
+
+
+class _RayWorker(Worker):
+    """Under a user's own TorchTrainer, whose CheckpointConfig decides which checkpoints stay."""
+
+    prunes_checkpoints = False
+    checkpoint_prefix = f"{CHECKPOINTS}/ray/"
+
+    def __init__(self) -> None:
+        context = ray.train.get_context()
+        self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
+        self.device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
+        self.cpus = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+        self._had_notice = False
+
+    def emit(self, event: Event) -> None:
+        if self.rank == 0 and isinstance(event, Notice):
+            print(event.text)
+
+    def report(self, metrics: dict[str, float], checkpoint_name: str | None, files: Path | None) -> None:
+        if files is None:
+            self.mark(None)
+        ray.train.report(
+            metrics,
+            checkpoint=ray.train.Checkpoint.from_directory(files) if files else None,
+            checkpoint_dir_name=checkpoint_name and self.checkpoint_prefix + checkpoint_name,
+        )
+        if checkpoint_name:  # `report` returns before Ray has recorded the checkpoint
+            ray.train.get_all_reported_checkpoints(consistency_mode=ray.train.CheckpointConsistencyMode.COMMITTED)
+
+    def should_stop(self) -> bool:
+        return False
+
+    def is_preempted(self) -> bool:
+        self.mark(None)
+        had_notice, self._had_notice = self._had_notice, ray.train.get_preemption_info() is not None
+        if self._had_notice and not had_notice:
+            self.emit(Notice("A machine is about to be taken away; saving now. The run goes on by itself."))
+        return self._had_notice and not had_notice
+
+
+class _LaunchedWorker(_RayWorker):
+    """Under our driver, which gives each start its own folder below `checkpoints/`."""
+
+    prunes_checkpoints = True
+    checkpoint_prefix = ""
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__()
+        self.heartbeat = Heartbeat(launch.mailbox, self)
+
+    def emit(self, event: Event) -> None:
+        if self.rank == 0:
+            self.heartbeat.outbox.append(event)
+
+    def should_stop(self) -> bool:
+        return self.heartbeat.stop_requested
+
+
+def train_on_ray_worker(task_type: type[Task], config: dict[str, Any]) -> None:
+    launch = _launch.get()
+    if launch is None:
+        _train_in_own_trainer(task_type, config)
+    else:
+        _train_launched(task_type(check_job(task_type.job_type, config)), launch)
+
+
+def _train_in_own_trainer(task_type: type[Task], config: dict[str, Any]) -> None:
+    worker, storage = _RayWorker(), ray.train.get_context().get_storage()
+    run = RunFolder(storage.experiment_fs_path, storage.storage_filesystem)
+    # Ray has changed the working directory; PWD is still where Ray was started.
+    task = task_type(check_job(task_type.job_type, config, base=Path(os.environ.get("PWD", "."))))
+    resolved: Job | None = None
+    if worker.rank == 0:
+        resolve_job(task)
+        resolved = task.job if open_run(task, run) else None
+    if resolved := worker.from_rank_zero(resolved):
+        train(task_type(resolved), worker, run)
+
+
+def _train_launched(task: Task, launch: Launch) -> None:
+    worker = _LaunchedWorker(launch)
+    try:
+        if not launch.run.exists(STATUS_FILE):
+            raise InputError(
+                f"run.storage is {task.job.run.storage}, which the node of rank {worker.rank} does not share "
+                "with the driver; use a folder that is mounted on every node."
+            )
+        train(task, worker, launch.run)
+    except Exception as error:
+        if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError):
+            raise
+        worker.heartbeat.outbox.append(Fault(explain_fault(error, task.job), traceback.format_exc()))
+    finally:
+        worker.heartbeat.close()

@@ -1,0 +1,125 @@
+"""The job file of a segmentation job. Its defaults are the original trainer's VOC recipe."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
+
+from pydantic import Field, model_validator
+
+from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Section, Text, Whole, key_error
+from raytrain_jobs.vision.config import BackboneSection, ImageJob, SplitDataSection
+
+Architecture = Literal[
+    "deeplabv3",
+    "deeplabv3plus",
+    "dpt",
+    "fpn",
+    "linknet",
+    "manet",
+    "pan",
+    "pspnet",
+    "segformer",
+    "smp_deeplabv3",
+    "unet",
+    "unetplusplus",
+    "upernet",
+]
+_DILATED = ("deeplabv3", "deeplabv3plus", "pan", "smp_deeplabv3")
+
+
+class Augment(Section):
+    crop: Count = 512
+    """Side of the training crops."""
+    method: Literal["resized_crop", "scale_crop"] = "resized_crop"
+    """Cut out a share of the image and resize it to the crop (VOC), or zoom and then cut (Cityscapes)."""
+    scale: Range | None = None
+    """The share of the area, by default [0.5, 2]; for `scale_crop` the zoom, by default [0.7, 2]."""
+    aspect: Range | None = None
+    """Width over height of the cut, by default [3/4, 4/3]; for `scale_crop` [1, 1]."""
+    flip: Probability = 0.5
+    """Probability of a horizontal flip."""
+    color_jitter: Probability = 0.0
+    """Strength of random changes to brightness, contrast and saturation."""
+
+    @model_validator(mode="after")
+    def _fill_ranges(self) -> Self:
+        is_voc = self.method == "resized_crop"
+        self.scale = self.scale or ([0.5, 2.0] if is_voc else [0.7, 2.0])
+        self.aspect = self.aspect or ([3 / 4, 4 / 3] if is_voc else [1.0, 1.0])
+        return self
+
+
+class Data(SplitDataSection):
+    format: Literal["auto", "camvid", "voc", "folders"] = "auto"
+    """The layout of `root`."""
+    classes: Annotated[list[Text], Field(min_length=2)] | Annotated[int, Field(ge=2)] | Auto = "auto"
+    """Class names in the order of their mask values, or their number; by default the layout's or the masks'."""
+    ignore: Whole | Auto | None = "auto"
+    """The mask value that is neither trained on nor scored: 11 in CamVid, otherwise 255."""
+    augment: Augment = Field(default_factory=Augment)
+
+    @property
+    def class_names(self) -> list[str]:
+        """Of a resolved job."""
+        return cast(list[str], self.classes)
+
+
+class Model(BackboneSection):
+    backbone: str = "resnext101_32x8d"
+    """Any timm model, such as resnet18 or resnet50.a1_in1k."""
+    architecture: Architecture = "deeplabv3"
+    """The original's DeepLabV3, or an architecture of segmentation-models-pytorch."""
+    output_stride: Literal[8, 16] = 8
+    """Stride of the backbone's features, for DeepLab and PAN."""
+    head_channels: Count = 256
+    """Width of the `deeplabv3` head."""
+    pooling: Literal["sliding", "global"] = "sliding"
+    """The `deeplabv3` head's image pooling at inference: a mean over the size of a crop, or over everything."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for segmentation-models-pytorch, such as decoder_channels."""
+
+    @model_validator(mode="after")
+    def _check_architecture(self) -> Self:
+        unused = ["options"] if self.architecture == "deeplabv3" else ["head_channels", "pooling"]
+        unused += [] if self.architecture in _DILATED else ["output_stride"]
+        self.refuse_unused(*unused, because=f"on {self.architecture}")
+        return self
+
+
+class Loss(Section):
+    reduction: Literal["mean", "hard_mining"] = "mean"
+    """Average the cross-entropy over labelled pixels, or over each image's hardest pixels."""
+    hard_fraction: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """The share of pixels that hard mining keeps."""
+    class_weights: list[NonNegative] | None = None
+    """A weight for each class, in the cross-entropy and focal terms."""
+    cross_entropy: NonNegative = 1.0
+    """Weight of the cross-entropy term."""
+    dice: NonNegative = 0.0
+    """Weight of the soft Dice term."""
+    focal: NonNegative = 0.0
+    """Weight of the focal term."""
+    focal_gamma: NonNegative = 2.0
+    """The focal term's exponent."""
+
+    @model_validator(mode="after")
+    def _check_terms(self) -> Self:
+        if not (self.cross_entropy or self.dice or self.focal):
+            raise key_error("cross_entropy", "is 0, as are loss.dice and loss.focal; give one of them a weight")
+        if self.reduction == "mean":
+            self.refuse_unused("hard_fraction", because="unless loss.reduction is hard_mining")
+        if not self.focal:
+            self.refuse_unused("focal_gamma", because="while loss.focal is 0")
+        if not (self.cross_entropy or self.focal):
+            self.refuse_unused("reduction", "class_weights", because="on the Dice term")
+        return self
+
+
+class SegmentationJob(ImageJob):
+    defaults: ClassVar[dict[str, Any]] = {
+        "optimizer": {"name": "sgd", "lr": 0.007, "weight_decay": 1e-4},
+        "schedule": {"name": "poly"},
+        "train": {"epochs": 30, "batch_size": 8},
+    }
+
+    data: Data
+    model: Model = Field(default_factory=Model)
+    loss: Loss = Field(default_factory=Loss)

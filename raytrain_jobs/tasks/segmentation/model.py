@@ -1,0 +1,95 @@
+"""Models from images, [B, 3, H, W] in 0..255, to logits, [B, classes, H, W], at any size."""
+
+import inspect
+from typing import Any
+
+import segmentation_models_pytorch as smp
+from torch import Tensor, nn
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.tasks.segmentation.config import Model, SegmentationJob
+from raytrain_jobs.tasks.segmentation.deeplab import DeepLabV3Head
+from raytrain_jobs.vision.backbones import Backbone, Normalise, pad_to_multiple, pretrained_options, resize
+from raytrain_jobs.vision.norm import prepare_for_training
+
+# Arguments of segmentation-models-pytorch that other keys set, or that would change what a model returns.
+_NOT_OPTIONS = {
+    *("self", "kwargs", "encoder_name", "encoder_weights", "encoder_output_stride"),
+    *("in_channels", "classes", "activation", "aux_params"),
+}
+# These pool their features, which a smaller input would use up.
+_LEAST_SIDE = {"pan": 128, "pspnet": 64}
+
+
+class DeepLabV3(nn.Module):
+    def __init__(self, config: Model, class_count: int, crop: int, pretrained: bool) -> None:
+        super().__init__()
+        stride, width = config.output_stride, config.head_channels
+        pool_window = max(1, round(crop / stride)) if config.pooling == "sliding" else None
+        self.normalise = Normalise(config.backbone)
+        self.body = Backbone(config.backbone, pretrained, stride, dilate_to=stride)
+        self.head = DeepLabV3Head(self.body.channels, width, width, stride, pool_window)
+        self.cls = nn.Conv2d(width, class_count, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return resize(self.cls(self.head(self.body(self.normalise(images)))).float(), images.shape[-2:])
+
+
+class SmpModel(nn.Module):
+    """An architecture of segmentation-models-pytorch, with the same three parts."""
+
+    def __init__(self, config: Model, class_count: int, pretrained: bool) -> None:
+        super().__init__()
+        with pretrained_options(config.backbone, pretrained) as source:
+            try:
+                network = _smp_class(config)(
+                    encoder_name=f"tu-{config.backbone}",
+                    encoder_weights=pretrained or None,
+                    classes=class_count,
+                    **smp_options(config),
+                    **source,
+                )
+            except (TypeError, ValueError, AssertionError, RuntimeError, AttributeError) as error:
+                raise InputError(
+                    f"model.architecture {config.architecture} cannot be built on model.backbone "
+                    f"{config.backbone} ({error}); change one of them, or model.options."
+                ) from error
+        self.normalise = Normalise(config.backbone)
+        self.body, self.head, self.cls = network.encoder, network.decoder, network.segmentation_head
+        self._is_dpt = config.architecture == "dpt"
+        self._multiple = self.body.output_stride if self._is_dpt else 32
+        self._least_side = _LEAST_SIDE.get(config.architecture, 0)
+
+    def forward(self, images: Tensor) -> Tensor:
+        padded = pad_to_multiple(self.normalise(images), self._multiple, self._least_side)
+        features = self.body(padded)
+        logits = self.cls(self.head(*features) if self._is_dpt else self.head(features))
+        return resize(logits.float(), padded.shape[-2:])[..., : images.shape[-2], : images.shape[-1]]
+
+
+def _smp_class(config: Model) -> Any:
+    return smp.MODEL_ARCHITECTURES_MAPPING[config.architecture.removeprefix("smp_")]
+
+
+def smp_options(config: Model) -> dict[str, Any]:
+    accepted = inspect.signature(_smp_class(config).__init__).parameters
+    known = [name for name in accepted if name not in _NOT_OPTIONS]
+    for name in config.options.keys() - set(known):
+        raise InputError(f"model.options.{name} is not an option of {config.architecture}; use {', '.join(known)}.")
+    options = dict(config.options)
+    if "encoder_output_stride" in accepted:
+        options["encoder_output_stride"] = config.output_stride
+    if config.architecture == "dpt" and config.backbone.startswith(("vit", "deit", "eva")):
+        options["dynamic_img_size"] = True
+    return options
+
+
+def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:
+    config, class_count = job.model, len(job.data.class_names)
+    pretrained = pretrained and config.pretrained
+    model: DeepLabV3 | SmpModel
+    if config.architecture == "deeplabv3":
+        model = DeepLabV3(config, class_count, job.data.augment.crop, pretrained)
+    else:
+        model = SmpModel(config, class_count, pretrained)
+    return prepare_for_training(model, model.body, config)

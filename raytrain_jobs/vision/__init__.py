@@ -1,0 +1,1 @@
+"""What tasks share: images, backbones, norm layers and tiled inference."""

@@ -1,0 +1,110 @@
+"""Any timm model as a feature extractor."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from huggingface_hub import try_to_load_from_cache
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor, nn
+
+from raytrain_jobs.errors import InputError
+
+
+def similar_backbones(name: str) -> str:
+    known = timm.list_models() + timm.list_pretrained()
+    return " or ".join(difflib.get_close_matches(name.lower(), known, n=2) or ["resnet18"])
+
+
+@contextmanager
+def pretrained_options(name: str, pretrained: bool) -> Iterator[dict[str, Any]]:
+    """Options for timm that use cached weights without asking the hub, or else a clear error."""
+    if not pretrained:
+        yield {}
+        return
+    source = timm.get_pretrained_cfg(name)
+    cached = source and source.hf_hub_id and try_to_load_from_cache(source.hf_hub_id, "model.safetensors")
+    if isinstance(cached, str):
+        yield {"pretrained_cfg_overlay": {"file": cached, "custom_load": False}}
+        return
+    try:
+        yield {}
+    except OSError as error:
+        raise InputError(
+            f"Cannot download the weights of model.backbone {name} ({str(error).splitlines()[0]}); "
+            "check the connection and HF_HOME, or set model.pretrained=false."
+        ) from error
+
+
+class Normalise(nn.Module):
+    """From pixels in 0..255 to what the backbone was trained on. It is saved with the weights."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, backbone: str) -> None:
+        super().__init__()
+        source = timm.get_pretrained_cfg(backbone)
+        mean, deviation = (source.mean, source.std) if source else (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("deviation", 255 * torch.tensor(deviation).view(1, -1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+
+
+def pad_to_multiple(images: Tensor, multiple: int, least: int = 0) -> Tensor:
+    """Zeros on the right and at the bottom."""
+    height, width = images.shape[-2:]
+    extra = [max(side + -side % multiple, least) - side for side in (width, height)]
+    return F.pad(images, (0, extra[0], 0, extra[1])) if any(extra) else images
+
+
+def resize(features: Tensor, size: tuple[int, ...]) -> Tensor:
+    if features.shape[-2:] == size:
+        return features
+    return F.interpolate(features, size, mode="bilinear", align_corners=False)
+
+
+class Backbone(nn.Module):
+    """[B, 3, H, W] to the last feature map, [B, channels, ceil(H / stride), ceil(W / stride)].
+
+    It dilates down to `dilate_to` where the model can, and resizes its features for the rest.
+    """
+
+    def __init__(self, name: str, pretrained: bool, stride: int, dilate_to: int, stages: int | None = None) -> None:
+        super().__init__()
+        options, self._is_dilated = _workable_options(name, dilate_to, stages)
+        with pretrained_options(name, pretrained) as source:
+            self.features: Any = timm.create_model(name, pretrained=pretrained, **options, **source)
+        self.channels: int = self.features.feature_info.channels()[-1]
+        self._reduction: int = self.features.feature_info.reduction()[-1]
+        self._stride = stride
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Convolutional models that can dilate take any size; others need whole patches.
+        padded = images if self._is_dilated else pad_to_multiple(images, self._reduction)
+        features = self.features(padded)[-1]
+        if getattr(self.features, "output_fmt", None) == "NHWC":
+            features = features.permute(0, 3, 1, 2)
+        rows, columns = (-(-side // self._stride) for side in images.shape[-2:])
+        return resize(features, tuple(-(-side // self._stride) for side in padded.shape[-2:]))[..., :rows, :columns]
+
+
+def _workable_options(name: str, dilate_to: int, stages: int | None) -> tuple[dict[str, Any], bool]:
+    """timm does not say which options a model takes, so they are tried on a model without memory."""
+    base: dict[str, Any] = {"features_only": True, "out_indices": (-1 if stages is None else stages - 1,)}
+    dilated: list[dict[str, Any]] = [{"output_stride": dilate_to}] if dilate_to < 32 else []
+    for extra in [*dilated, {"dynamic_img_size": True}, {"strict_img_size": False}, {}]:
+        try:
+            with torch.device("meta"):
+                timm.create_model(name, **base, **extra)
+        except (TypeError, AssertionError, ValueError, RuntimeError, IndexError) as error:
+            problem = error
+        else:
+            return base | extra, "output_stride" in extra
+    raise InputError(f"model.backbone is {name}, which gives no such feature map ({problem}); choose another.")
