@@ -12,7 +12,6 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.v2._internal.execution.callback import ControllerCallback
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
@@ -21,7 +20,9 @@ from raytrain_jobs.errors import RunError
 from raytrain_jobs.runs.checkpoints import CHECKPOINTS
 from raytrain_jobs.runs.folder import RunFolder, unique_stamp
 from raytrain_jobs.runtime.faults import memory_advice
-from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Fault, Lost, Mail, Mailbox, Watchdog
+from raytrain_jobs.runtime.ray_liveness import Fault, Lost, Watchdog
+from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Mail, seal, start_mailbox
+from raytrain_jobs.runtime.ray_rendezvous import torch_config
 from raytrain_jobs.runtime.ray_resources import cpus_for_local_ray, scaling_config
 from raytrain_jobs.runtime.ray_session import environment, existing_ray, local_ray
 from raytrain_jobs.runtime.ray_worker import Launch, run_launched
@@ -44,20 +45,20 @@ def train_on_ray(job: Job, loop: TrainLoop, run: RunFolder, show: Callable[[Even
         scaling = scaling_config(job.run, is_private)
         stack.enter_context(environment(_QUICK_POLL))
         stop = stack.enter_context(stop_on_signals())  # after ray.init, which sets a handler of its own
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        mailbox = Mailbox.options(scheduling_strategy=here).remote()
+        mailbox = start_mailbox()
         stack.callback(ray.kill, mailbox)
-        trainer = _trainer(job, loop, Launch(run, mailbox), scaling)
+        # Torch gives up later than the watchdog, which can name the rank.
+        backend = stack.enter_context(torch_config(int(seconds(job.run.timeout)) + 60))
+        trainer = _trainer(job, loop, Launch(run, mailbox), scaling, backend)
         _Supervisor(job, mailbox, show, stop).run(trainer)
 
 
-def _trainer(job: Job, loop: TrainLoop, launch: Launch, scaling: ScalingConfig) -> TorchTrainer:
+def _trainer(job: Job, loop: TrainLoop, launch: Launch, scaling: ScalingConfig, backend: TorchConfig) -> TorchTrainer:
     return TorchTrainer(
         lambda config: run_launched(loop, launch, config),
         train_loop_config=job.model_dump(),
         scaling_config=scaling,
-        # Later than the watchdog, which can name the rank.
-        torch_config=TorchConfig(timeout_s=int(seconds(job.run.timeout)) + 60),
+        torch_config=backend,
         run_config=RunConfig(
             name=unique_stamp(),
             storage_path=launch.run.path(CHECKPOINTS),
@@ -78,7 +79,7 @@ class _ControllerLink(ControllerCallback):
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         if type(current_state).__name__ in ("RestartingState", "ResizingState"):
-            self._mailbox.post.remote(Mail([Lost()]))
+            self._mailbox.post.remote(Mail(seal(Lost())))
 
 
 class _Supervisor:
@@ -110,7 +111,7 @@ class _Supervisor:
         mail: Mail = ray.get(self._mailbox.collect.remote(self._stop.is_set()))
         self._controller = mail.controller or self._controller
         self._watchdog.observe(mail.activities)
-        for message in mail.messages:
+        for message in mail.messages():
             if isinstance(message, Fault):
                 log.debug("A worker failed.\n%s", message.traceback)
                 raise message.error

@@ -25,7 +25,7 @@ from raytrain_jobs.runs.checkpoints import CHECKPOINTS
 from raytrain_jobs.runs.folder import RunFolder
 from raytrain_jobs.runs.status import STATUS_FILE
 from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine
-from raytrain_jobs.runtime.ray_mailbox import Fault, Heartbeat
+from raytrain_jobs.runtime.ray_liveness import Fault, Heartbeat
 
 
 @dataclass(frozen=True)

@@ -80,9 +80,10 @@ class Backbone(nn.Module):
         super().__init__()
         options, self._is_dilated = _workable_options(name, dilate_to, stages)
         with pretrained_options(name, pretrained) as source:
-            self.features: Any = timm.create_model(name, pretrained=pretrained, **options, **source)
-        self.channels: int = self.features.feature_info.channels()[-1]
-        self._reduction: int = self.features.feature_info.reduction()[-1]
+            features: Any = timm.create_model(name, pretrained=pretrained, **options, **source)
+        self.features = features
+        self.channels: int = features.feature_info.channels()[-1]
+        self._reduction: int = features.feature_info.reduction()[-1]
         self._stride = stride
 
     def forward(self, images: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Cross-entropy with the original's two reductions, and optional focal and Dice terms."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_jobs.tasks.segmentation.config import Loss
@@ -11,9 +10,8 @@ from raytrain_jobs.tasks.segmentation.masks import IGNORED
 def segmentation_loss(logits: Tensor, labels: Tensor, config: Loss) -> tuple[Tensor, dict[str, Tensor]]:
     """logits [B, C, H, W] and labels [B, H, W] to the weighted sum and its unweighted terms."""
     labelled, classes = labels != IGNORED, labels.clamp(min=0)
-    # With the classes last, which is how a channels-last tensor lies in memory.
-    log_probabilities = logits.permute(0, 2, 3, 1).log_softmax(dim=-1)
-    surprise = -log_probabilities.gather(-1, classes[..., None])[..., 0]
+    log_probabilities = logits.log_softmax(dim=1)
+    surprise = -log_probabilities.gather(1, classes[:, None])[:, 0]
     weights = labelled.to(surprise.dtype)
     if config.class_weights:
         weights = weights * torch.tensor(config.class_weights).to(weights, non_blocking=True)[classes]
@@ -41,9 +39,9 @@ def _reduce(losses: Tensor, weights: Tensor, config: Loss) -> Tensor:
 
 def _dice(probabilities: Tensor, classes: Tensor, labelled: Tensor) -> Tensor:
     """One minus the soft Dice score of the batch, averaged over the classes that it has."""
-    predicted = probabilities.flatten(0, 2) * labelled.reshape(-1, 1)
-    truth = F.one_hot(classes.flatten(), predicted.shape[1]) * labelled.reshape(-1, 1)
-    overlap, truth_size = (predicted * truth).sum(0), truth.sum(0)
-    scores = 2 * overlap / (predicted.sum(0) + truth_size).clamp(min=1)
+    predicted, zeros = probabilities * labelled[:, None], probabilities.new_zeros(probabilities.shape[1])
+    overlap = zeros.index_add(0, classes.flatten(), predicted.gather(1, classes[:, None]).flatten())
+    truth_size = zeros.index_add(0, classes.flatten(), labelled.flatten().to(zeros))
+    scores = 2 * overlap / (predicted.sum(dim=(0, 2, 3)) + truth_size).clamp(min=1)
     present = truth_size > 0
     return ((1 - scores) * present).sum() / present.sum().clamp(min=1)
