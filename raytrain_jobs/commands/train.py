@@ -18,7 +18,7 @@ from raytrain_jobs.runs.lock import locked
 from raytrain_jobs.runs.recipe import set_aside
 from raytrain_jobs.runs.status import STATUS_FILE, read_status, update_status
 from raytrain_jobs.runtime.in_process import train_in_process
-from raytrain_jobs.tasks import build_task, task_package
+from raytrain_jobs.tasks import build_task, worker_loop
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _run(task: Task, run: RunFolder, console: Console) -> None:
             else:
                 from raytrain_jobs.runtime.ray_driver import train_on_ray  # in-process runs need no Ray
 
-                train_on_ray(job, task_package(job.task).train_loop_per_worker, run, display.show)
+                train_on_ray(job, worker_loop(job.task), run, display.show)
     except (InputError, RunError) as error:
         with contextlib.suppress(OSError):  # the disk may be what failed
             update_status(run, state="failed", error=str(error))

@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import REPOSITORY, TINY_JOBS, write_tiny_data
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real data and the original trainers' outputs, which are not ours to distribute."""
+    folder = Path(os.environ.get("RAYTRAIN_JOBS_SHARED", REPOSITORY.parent / "shared"))
+    if not (folder / "reference").is_dir():
+        pytest.skip(f"no reference data in {folder}; set RAYTRAIN_JOBS_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One local Ray for all tests that train in this process."""
+    from raytrain_jobs.runtime.ray_session import environment, local_ray
+
+    with environment({"PYTHONPATH": str(REPOSITORY), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}), local_ray(cpus=3):
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_data(tmp_path_factory):
+    """A function from a task's name to a few generated samples, which tests must not change."""
+    base = tmp_path_factory.mktemp("data")
+
+    def folder(name):
+        if not (base / name).exists():
+            write_tiny_data(name, base / name)
+        return base / name
+
+    return folder
+
+
+@pytest.fixture
+def tiny_job(tiny_data, tmp_path):
+    """A function from a task's name to a job that trains in-process in seconds."""
+
+    def job(name):
+        values = TINY_JOBS[name](str(tiny_data(name)))
+        return values | {"name": name, "run": {"workers": 0, "gpu": False, "cpus": 1, "storage": str(tmp_path / "runs")}}
+
+    return job
+
+
+@pytest.fixture
+def toy_job(tmp_path):
+    return {
+        "name": "toy",
+        "task": "tests.toy:ToyTask",
+        "data": {"root": str(tmp_path)},
+        "run": {"workers": 0, "gpu": False, "cpus": 1, "storage": str(tmp_path / "runs")},
+    }
+
+
+@pytest.fixture(autouse=True)
+def _no_cluster_of_the_user(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)

@@ -1,0 +1,98 @@
+"""Small jobs, and ways to read a run folder without the package's own readers."""
+
+import json
+import os
+import signal
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import raytrain_jobs
+from raytrain_jobs.engine.step import Stepper
+from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
+
+REPOSITORY = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "raytrain_jobs"]
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def _segmentation_job(root):
+    return {
+        "task": "segmentation",
+        "data": {"root": root, "augment": {"crop": 48, "color_jitter": 0.1}},
+        "model": {"backbone": "test_resnet", "pretrained": False, "head_channels": 16},
+        "loss": {"reduction": "hard_mining", "hard_fraction": 0.5},
+        "optimizer": {"name": "adamw", "lr": 0.01},
+        "train": {"steps": 8, "batch_size": 8, "micro_batch_size": 2, "validate_every": 100, "precision": "fp32"},
+    }
+
+
+TINY_JOBS = {"segmentation": _segmentation_job}
+
+
+def write_tiny_data(name, root):
+    if name == "segmentation":
+        segmentation_demo.write_data(root, train_count=24, val_count=3)
+
+
+def weights(run, which="last"):
+    return load_file(Path(run) / "weights" / f"{which}.safetensors")
+
+
+def assert_same_weights(run, other, tolerance=0.0):
+    torch.testing.assert_close(weights(run), weights(other), rtol=tolerance, atol=tolerance)
+
+
+def status(run):
+    return json.loads((Path(run) / "run.json").read_text())
+
+
+def history(run, split, name):
+    rows = pq.read_table(Path(run) / "metrics").to_pylist()
+    return [(row["step"], row["value"]) for row in rows if (row["split"], row["name"]) == (split, name)]
+
+
+def checkpoints(run):
+    return sorted(Path(run).glob("checkpoints/*/step-*"), key=lambda path: path.name)
+
+
+@contextmanager
+def before_step(step, action):
+    """Calls `action` when an in-process run is about to take this step, counted from 1."""
+    take = Stepper.take
+
+    def watched(self, *arguments):
+        if self._state.progress.step + 1 == step:
+            action()
+        return take(self, *arguments)
+
+    with patch.object(Stepper, "take", watched):
+        yield
+
+
+def train_until(step, job, *overrides):
+    """Trains in-process, and presses Ctrl-C so that `step` is the last one."""
+    with before_step(step - 1, lambda: os.kill(os.getpid(), signal.SIGINT)), pytest.raises(raytrain_jobs.RunStopped):
+        raytrain_jobs.train(job, *overrides)
+
+
+def clean_environment(**extra):
+    """A user's shell: none of the settings of the tests' own Ray."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_", "NCCL_"))}
+    return kept | {"PYTHONPATH": str(REPOSITORY)} | extra
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return found
