@@ -43,7 +43,10 @@ def tiny_job(tiny_data, tmp_path):
 
     def job(name):
         values = TINY_JOBS[name](str(tiny_data(name)))
-        return values | {"name": name, "run": {"workers": 0, "gpu": False, "cpus": 1, "storage": str(tmp_path / "runs")}}
+        return values | {
+            "name": name,
+            "run": {"workers": 0, "gpu": False, "cpus": 1, "storage": str(tmp_path / "runs")},
+        }
 
     return job
 

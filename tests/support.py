@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 import raytrain_jobs
 from raytrain_jobs.engine.step import Stepper
+from raytrain_jobs.tasks.counting import demo as counting_demo
 from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
 
 REPOSITORY = Path(__file__).parent.parent
@@ -35,12 +36,24 @@ def _segmentation_job(root):
     }
 
 
-TINY_JOBS = {"segmentation": _segmentation_job}
+def _counting_job(root):
+    return {
+        "task": "counting",
+        "data": {"root": root, "augment": {"crop": 64, "scale": [0.9, 1.1]}},
+        "model": {"backbone": "test_resnet", "pretrained": False, "stages": 3, "decoder": [16]},
+        "optimizer": {"name": "adam", "lr": 0.01},
+        "train": {"steps": 8, "batch_size": 8, "micro_batch_size": 2, "validate_every": 100, "precision": "fp32"},
+    }
+
+
+TINY_JOBS = {"counting": _counting_job, "segmentation": _segmentation_job}
 
 
 def write_tiny_data(name, root):
     if name == "segmentation":
         segmentation_demo.write_data(root, train_count=24, val_count=3)
+    elif name == "counting":
+        counting_demo.write_data(root, train_count=24, val_count=5)
 
 
 def weights(run, which="last"):

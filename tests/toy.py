@@ -104,7 +104,7 @@ class ToyTask(Task):
         names = [f"held-out-{index}" for index in range(self.job.data.val_count)]
         return Samples(names, lambda index: dict(zip("xy", example(1000 + index), strict=True)))
 
-    def build_model(self, pretrained):
+    def build_model(self, first_start):
         return Network(self.job.model.dropout)
 
     def parameter_groups(self, model):

@@ -43,5 +43,8 @@ def demo(task: str = "segmentation", *, out: str | os.PathLike[str] = "raytrain-
         raise InputError(f"Cannot write into {folder} ({error.strerror}); choose another --out.") from error
     result = train(job_file)
     return DemoResult(
-        **vars(result), job=job_file, headline=task_type(task).headline.name, baseline=generator.baseline(data)
+        **vars(result),
+        job=job_file,
+        headline=task_type(task).headline.name,
+        baseline=generator.baseline(data, result.metrics),
     )

@@ -17,6 +17,7 @@ from raytrain_jobs.runs.history import latest_previews
 from raytrain_jobs.runs.lock import locked
 from raytrain_jobs.runs.recipe import set_aside
 from raytrain_jobs.runs.status import STATUS_FILE, read_status, update_status
+from raytrain_jobs.runtime.faults import explain_fault
 from raytrain_jobs.runtime.in_process import train_in_process
 from raytrain_jobs.tasks import build_task, worker_loop
 
@@ -56,10 +57,13 @@ def train(job: JobSource, *overrides: str, fresh: bool = False) -> TrainResult:
                 _refuse_foreign_folder(run)
             if fresh:
                 set_aside(folder)
-            if open_run(task, run):
-                _run(task, run, console)
-            else:
-                log.info("This run has already finished.")
+            try:
+                if open_run(task, run):
+                    _run(task, run, console)
+                else:
+                    log.info("This run has already finished.")
+            except OSError as error:
+                raise explain_fault(error, task.job) from error
             return _result(run)
 
 

@@ -53,6 +53,6 @@ def trained_model(
     settings = task.job.run
     device = local_device(settings.gpu)
     with restored_generators(device), torch_threads(local_cores() if settings.cpus == "auto" else settings.cpus):
-        model = task.build_model(pretrained=False)
+        model = task.build_model(first_start=False)
         model.load_state_dict(weights.tensors)
         yield Trained(run, task, model.to(device).requires_grad_(False).eval(), weights.scores.step)

@@ -62,12 +62,12 @@ class Section(BaseModel):
                 read[key] = {}  # a heading with nothing under it
         return read
 
-    def refuse_unused(self, *keys: str, because: str) -> None:
+    def refuse_unused(self, *keys: str, because: str, section: str = "") -> None:
         """Refuses settings that would have no effect."""
         for key in keys:
             value = getattr(self, key)
             if value != type(self).model_fields[key].get_default(call_default_factory=True):
-                raise key_error(key, f"is {value!r}, but has no effect {because}; remove it")
+                raise key_error(section + key, f"is {value!r}, but has no effect {because}; remove it")
 
 
 def is_section(kind: Any) -> bool:

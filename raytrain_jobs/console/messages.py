@@ -1,10 +1,12 @@
 """Routes the package's log: notices to the console, and everything, with Ray's chatter, to a file."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -24,6 +26,14 @@ class _ConsoleHandler(logging.Handler):
         if text not in self._said:
             self._said.add(text)
             self._console.print(text, style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+class _LossyFile(io.FileIO):
+    def write(self, content: Any, /) -> int:
+        """A full disk costs log lines, and must not hide the error that reports it."""
+        with suppress(OSError):
+            super().write(content)
+        return len(content)
 
 
 @contextmanager
@@ -53,7 +63,8 @@ def log_file(path: Path, capture_output: bool) -> Iterator[None]:
     """With `capture_output`, whatever Ray and its workers print goes there too."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        stream = stack.enter_context(path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace"))
+        file = _LossyFile(path, "a")
+        stream = stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True))
         handler = logging.StreamHandler(stream)
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         stack.enter_context(_handled_by(handler))

@@ -50,7 +50,7 @@ def starting_state(task: Task, worker: Worker, run: RunFolder) -> TrainState:
     checkpoint = worker.from_rank_zero(_pick_checkpoint(worker, run) if worker.rank == 0 else None)
     worker.mark("building the model")
     seed_generators(task.job.seed, Purpose.WEIGHTS)
-    model = task.build_model(pretrained=checkpoint is None and worker.rank == 0)
+    model = task.build_model(first_start=checkpoint is None and worker.rank == 0)
     if checkpoint is None:
         first_weights = worker.from_rank_zero(model.state_dict() if worker.rank == 0 else {})
         if worker.rank > 0:

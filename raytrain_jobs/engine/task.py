@@ -88,8 +88,8 @@ class Task(ABC, Generic[JobT]):
         return default_collate(samples)
 
     @abstractmethod
-    def build_model(self, pretrained: bool) -> nn.Module:
-        """`pretrained` is false where other weights are about to be loaded, so nothing need be fetched.
+    def build_model(self, first_start: bool) -> nn.Module:
+        """Unless `first_start`, other weights are about to be loaded: fetch none, and read no data.
 
         A norm layer whose parameters are frozen also keeps its statistics.
         """

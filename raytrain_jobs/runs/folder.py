@@ -2,9 +2,8 @@
 
 import json
 import os
-import time
-import uuid
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +14,7 @@ from raytrain_jobs.errors import InputError
 
 def unique_stamp() -> str:
     """A name that sorts by time and does not repeat."""
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:6]}"
+    return datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,17 @@
 
 import io
 import re
-import tempfile
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
-from tensorboardX import SummaryWriter
 from torch import Tensor
 
-from raytrain_jobs.runs.folder import RunFolder, unique_stamp
+from raytrain_jobs.runs.folder import RunFolder
+from raytrain_jobs.runs.tensorboard import Board
 
 _SCHEMA = pa.schema(
     [
@@ -26,7 +24,6 @@ _SCHEMA = pa.schema(
     ]
 )
 _STEP = re.compile(r"/step-(\d+)")
-_TENSORBOARD = "logs/tensorboard"
 
 
 class History:
@@ -42,23 +39,18 @@ class History:
         for name in run.list("metrics") + run.list("previews"):
             if (match := _STEP.search(name)) and int(match[1]) > step:
                 run.delete(name)
-        self._staging = None if run.is_local else tempfile.TemporaryDirectory()
-        self._board = SummaryWriter(
-            self._staging.name if self._staging else run.path(_TENSORBOARD),
-            purge_step=step + 1,
-            filename_suffix=f".{unique_stamp()}",
-        )
+        self._board = Board(run, step)
 
     def add(self, step: int, split: str, values: Mapping[str, float]) -> None:
         now = int(time.time() * 1000)
         for name, value in values.items():
             self._rows.append({"step": step, "split": split, "name": name, "value": value, "time": now})
-            self._board.add_scalar(f"{split}/{name}", value, step)
+        self._board.add_scalars(step, {f"{split}/{name}": value for name, value in values.items()})
 
     def add_picture(self, step: int, split: str, name: str, picture: Tensor) -> None:
         """`picture` is uint8 [3, H, W]. Validation pictures also become files."""
         pixels = picture.permute(1, 2, 0).cpu().numpy()
-        self._board.add_image(f"{split}/{name}", pixels, step, dataformats="HWC")
+        self._board.add_picture(step, f"{split}/{name}", pixels)
         if split == "val":
             png = io.BytesIO()
             Image.fromarray(pixels).save(png, "PNG", compress_level=1)
@@ -71,15 +63,9 @@ class History:
             self._run.write(f"metrics/step-{self._rows[-1]['step']:08d}.parquet", part.getvalue())
             self._rows = []
         self._board.flush()
-        self._upload_board()
 
     def close(self) -> None:
         self._board.close()
-        self._upload_board()
-
-    def _upload_board(self) -> None:
-        for events in Path(self._staging.name).iterdir() if self._staging else ():
-            self._run.write(f"{_TENSORBOARD}/{events.name}", events.read_bytes())
 
 
 def latest_previews(run: RunFolder) -> list[str]:

@@ -13,7 +13,7 @@ from raytrain_jobs.runs.folder import RunFolder, unique_stamp
 log = logging.getLogger(__name__)
 
 _JOB_FILE, _SAMPLES_FILE = "job.yaml", "samples.json"
-_MAY_CHANGE = ("run.", "name", "data.root", "train.epochs", "train.steps")
+_MAY_CHANGE = ("name", "data.root", "train.epochs", "train.steps")
 
 SampleNames = dict[str, list[str]]
 
@@ -46,7 +46,7 @@ def job_changes(before: Job, now: Job) -> list[str]:
     return [
         f"{key} was {_shown(old, key)} and is now {_shown(new, key)}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key) and not key.startswith(_MAY_CHANGE)
+        if old.get(key) != new.get(key) and key not in _MAY_CHANGE and not key.startswith("run.")
     ]
 
 

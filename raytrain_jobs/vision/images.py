@@ -51,8 +51,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
 def upright_size(path: Path) -> tuple[int, int]:
     """(height, width) after EXIF rotation, from the header alone."""
     with opened(path) as image:
-        # For a PNG without this entry, getexif would decode the pixels.
-        has_exif = image.format != "PNG" or "exif" in image.info
+        # Without this entry, getexif would decode a PNG's pixels. Pillow turns a TIFF by itself.
+        has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
         sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         return (image.width, image.height) if sideways else (image.height, image.width)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from raytrain_jobs.vision.config import BackboneSection
 
 MOST_WHOLE_PIXELS = 2048 * 1024
-AUTO_WINDOW = 1024
+AUTO_WINDOW = 768
 
 
 def infer(model: Callable[[Tensor], Tensor], image: Tensor, config: BackboneSection, reduction: int = 1) -> Tensor:

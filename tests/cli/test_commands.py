@@ -53,9 +53,13 @@ def test_train_eval_and_predict(run, tiny_job, tiny_data, tmp_path):
 
     scored = json.loads(run("eval", trained["run"], "--json")[1])
     assert (scored["samples"], scored["metrics"]) == (3, pytest.approx(trained["metrics"]))
-    assert re.search(r"(?s)\[bold\]a.*Worst samples.*val-00\d.*miou", run("eval", trained["run"], "--weights", "last")[1])
+    assert re.search(
+        r"(?s)\[bold\]a.*Worst samples.*val-00\d.*miou", run("eval", trained["run"], "--weights", "last")[1]
+    )
 
-    code, out, _ = run("predict", trained["run"], tiny_data("segmentation") / "images" / "val", "--out", tmp_path / "out")
+    code, out, _ = run(
+        "predict", trained["run"], tiny_data("segmentation") / "images" / "val", "--out", tmp_path / "out"
+    )
     assert (code, out) == (0, f"Wrote 3 files into {tmp_path / 'out'}\n")
 
 

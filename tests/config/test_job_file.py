@@ -81,7 +81,10 @@ def test_a_file_as_people_save_it_is_the_same_job(load, content):
         ("run.workers=[3, 2]", "run.workers is [3, 2], but must be a whole number or a pair [lowest, highest]."),
         ("run.checkpoint_every=soon", "must be a whole number or a time such as 30s, 10m or 2h."),
         ("train.micro_batch_size=3", "train.micro_batch_size is 3, which does not divide train.batch_size (8); try 2."),
-        ("optimizer.group_lr.neck=0.1", "optimizer.group_lr.neck is no group that this job trains; use body, head, cls."),
+        (
+            "optimizer.group_lr.neck=0.1",
+            "optimizer.group_lr.neck is no group that this job trains; use body, head, cls.",
+        ),
         ("loss.focal_gamma=3", "loss.focal_gamma is 3.0, but has no effect while loss.focal is 0; remove it."),
         ("model.backbone=resnet19", "model.backbone is 'resnet19', which timm does not have; try resnet"),
         ("name=../up", "name is '../up'; use a short folder name"),
@@ -91,7 +94,7 @@ def test_a_file_as_people_save_it_is_the_same_job(load, content):
         ("train.epochs.more=5", "train.epochs.more cannot be set, because train.epochs is 3"),
         ("train.epochs", "'train.epochs' is not an override; write key=value"),
     ],
-)  # fmt: skip
+)
 def test_a_mistake_gets_one_sentence(load, override, sentence):
     with pytest.raises(InputError) as caught:
         load(JOB, override)

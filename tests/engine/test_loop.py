@@ -43,7 +43,10 @@ def plain_parts(job, overrides):
         ("{name: sgd, lr: 0.02, momentum: 0.5, nesterov: false}", lambda p: torch.optim.SGD(p, 0.02, 0.5)),
         ("{name: adam, lr: 0.02, weight_decay: 0.1}", lambda p: torch.optim.Adam(p, 0.02, weight_decay=0.1)),
         ("{name: adamw, lr: 0.02, weight_decay: 0.1}", lambda p: torch.optim.AdamW(p, 0.02, weight_decay=0.1)),
-        ("{name: radam, lr: 0.02, betas: [0.8, 0.9], eps: 0.01}", lambda p: torch.optim.RAdam(p, 0.02, (0.8, 0.9), 0.01)),
+        (
+            "{name: radam, lr: 0.02, betas: [0.8, 0.9], eps: 0.01}",
+            lambda p: torch.optim.RAdam(p, 0.02, (0.8, 0.9), 0.01),
+        ),
     ],
 )
 def test_weights_equal_those_of_a_plain_loop(toy_job, section, build):
@@ -196,7 +199,9 @@ def test_the_callers_random_state_and_threads_are_left_alone(toy_job):
 
 
 def test_batches_move_to_the_device_except_meta():
-    moved = to_device({"a": torch.ones(1), "ragged": [torch.ones(2)], "meta": {"b": torch.ones(1)}}, torch.device("meta"))
+    moved = to_device(
+        {"a": torch.ones(1), "ragged": [torch.ones(2)], "meta": {"b": torch.ones(1)}}, torch.device("meta")
+    )
     assert (moved["a"].is_meta, moved["ragged"][0].is_meta, moved["meta"]["b"].is_meta) == (True, True, False)
 
 

@@ -15,7 +15,11 @@ def test_the_samples_of_a_step_depend_on_neither_workers_nor_resume_point(seed):
     draw = random.Random(seed)
     size, micro_batches, count = draw.randint(1, 5), draw.randint(1, 7), draw.randint(1, 90)
     train = {"batch_size": size * micro_batches, "micro_batch_size": size, "epochs": 4}
-    plan = Plan(check_job(ToyJob, {"name": "a", "task": "toy", "seed": seed, "data": {"root": "."}, "train": train}), count, size)
+    plan = Plan(
+        check_job(ToyJob, {"name": "a", "task": "toy", "seed": seed, "data": {"root": "."}, "train": train}),
+        count,
+        size,
+    )
 
     def samples(step, workers):
         parts = [share(micro_batches, rank, workers) for rank in range(workers)]

@@ -36,7 +36,10 @@ def test_a_stopped_run_ends_as_an_unbroken_one(toy_job, stops, optimizer):
     unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
     for step in stops:
         train_until(step, toy_job, *overrides)
-        assert (status(unbroken.with_name("toy"))["state"], status(unbroken.with_name("toy"))["step"]) == ("stopped", step)
+        assert (status(unbroken.with_name("toy"))["state"], status(unbroken.with_name("toy"))["step"]) == (
+            "stopped",
+            step,
+        )
     resumed = raytrain_jobs.train(toy_job, *overrides).run
     assert_same_weights(resumed, unbroken)
     assert len(weights(resumed)["table"]) == 4

@@ -23,10 +23,22 @@ def rates(schedule, lr, total, count=None, steps_per_epoch=1):
         ("segmentation/schedules", "poly_power2", {"name": "poly", "power": 2}, 0.01, 37),
         ("segmentation/schedules", "step", {"name": "step", "every": 30}, 0.007, 100),
         ("rendering/schedule", "exponential", {"name": "exponential", "every": 1000}, 5e-4, 400),
-        ("rendering/schedule", "multi_step", {"name": "multi_step", "milestones": [80, 120, 200, 240], "gamma": 0.5}, 5e-4, 400),
-        ("counting/lr_schedule", "lr", {"name": "cosine_restarts", "warmup": 50, "warmup_lr": 1e-6, "min_lr": 1e-7}, 1e-4, 2600),
+        (
+            "rendering/schedule",
+            "multi_step",
+            {"name": "multi_step", "milestones": [80, 120, 200, 240], "gamma": 0.5},
+            5e-4,
+            400,
+        ),
+        (
+            "counting/lr_schedule",
+            "lr",
+            {"name": "cosine_restarts", "warmup": 50, "warmup_lr": 1e-6, "min_lr": 1e-7},
+            1e-4,
+            2600,
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_originals_schedules_by_step_and_by_epoch(shared, file, key, schedule, lr, total):
     expected = np.load(shared / "reference" / f"{file}.npz")[key]
     np.testing.assert_allclose(rates(schedule, lr, total, len(expected)), expected, rtol=1e-6, atol=1e-15)

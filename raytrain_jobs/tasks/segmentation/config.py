@@ -22,7 +22,7 @@ Architecture = Literal[
     "unetplusplus",
     "upernet",
 ]
-_DILATED = ("deeplabv3", "deeplabv3plus", "pan", "smp_deeplabv3")
+_DILATED = ("deeplabv3", "deeplabv3plus", "smp_deeplabv3")
 
 
 class Augment(Section):
@@ -68,7 +68,7 @@ class Model(BackboneSection):
     architecture: Architecture = "deeplabv3"
     """The original's DeepLabV3, or an architecture of segmentation-models-pytorch."""
     output_stride: Literal[8, 16] = 8
-    """Stride of the backbone's features, for DeepLab and PAN."""
+    """Stride of the backbone's features, for the DeepLab architectures."""
     head_channels: Count = 256
     """Width of the `deeplabv3` head."""
     pooling: Literal["sliding", "global"] = "sliding"

@@ -43,7 +43,7 @@ def job(root: str) -> dict[str, Any]:
     }
 
 
-def baseline(root: Path) -> float:
+def baseline(root: Path, metrics: dict[str, float]) -> float:
     """The validation mIoU of calling everything ground."""
     masks = [np.array(Image.open(path)) for path in sorted((root / "masks" / "val").glob("*.png"))]
     labels = torch.from_numpy(np.concatenate([mask.ravel() for mask in masks])).long()

@@ -57,7 +57,7 @@ class SmpModel(nn.Module):
         self.normalise = Normalise(config.backbone)
         self.body, self.head, self.cls = network.encoder, network.decoder, network.segmentation_head
         self._is_dpt = config.architecture == "dpt"
-        self._multiple = self.body.output_stride if self._is_dpt else 32
+        self._multiple = 2 * self.body.output_stride if self._is_dpt else 32
         self._least_side = _LEAST_SIDE.get(config.architecture, 0)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ def smp_options(config: Model) -> dict[str, Any]:
     for name in config.options.keys() - set(known):
         raise InputError(f"model.options.{name} is not an option of {config.architecture}; use {', '.join(known)}.")
     options = dict(config.options)
-    if "encoder_output_stride" in accepted:
+    if "deeplab" in config.architecture:
         options["encoder_output_stride"] = config.output_stride
     if config.architecture == "dpt" and config.backbone.startswith(("vit", "deit", "eva")):
         options["dynamic_img_size"] = True

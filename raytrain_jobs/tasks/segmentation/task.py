@@ -57,8 +57,8 @@ class SegmentationTask(Task[SegmentationJob]):
         records = self._records(split)
         return Samples([record.name for record in records], lambda index: load_record(records[index], self.job.data))
 
-    def build_model(self, pretrained: bool) -> nn.Module:
-        return build_model(self.job, pretrained)
+    def build_model(self, first_start: bool) -> nn.Module:
+        return build_model(self.job, first_start)
 
     def parameter_groups(self, model: Any) -> dict[str, Iterable[nn.Parameter]]:
         return {name: getattr(model, name).parameters() for name in self.job.trained_groups()}

@@ -111,7 +111,12 @@ def test_validation_is_split_off_and_stays_put_as_images_are_added(tmp_path):
 @pytest.mark.parametrize(
     ("file", "values", "data", "sentence"),
     [
-        ("masks/val/c.png", LABELS + 1, {"classes": 3}, r"c\.png has the value 3, which is neither one of the 3 classes"),
+        (
+            "masks/val/c.png",
+            LABELS + 1,
+            {"classes": 3},
+            r"c\.png has the value 3, which is neither one of the 3 classes",
+        ),
         ("masks/val/c.png", LABELS[:2], {}, r"c\.png is 4 x 2, but c\.png is 4 x 3"),
         ("masks/val/c.png", np.stack([LABELS, LABELS, 0 * LABELS], -1), {}, r"c\.png is a colour mask"),
         ("masks/val/c.png", LABELS // 2 * 60, {}, "do not look like classes"),
@@ -119,7 +124,7 @@ def test_validation_is_split_off_and_stays_put_as_images_are_added(tmp_path):
         ("masks/val/c.jpg", LABELS, {}, "differ only in their extension"),
         ("masks/val/c.png", LABELS, {"format": "voc"}, "it needs JPEGImages/"),
     ],
-)  # fmt: skip
+)
 def test_faults_in_the_data_are_named_before_training(tmp_path, file, values, data, sentence):
     write_pairs(tmp_path)
     save(tmp_path / file, values)

@@ -14,7 +14,9 @@ from raytrain_jobs.tasks.segmentation.metrics import confusion_matrix, summarise
 
 
 def reference(shared, name):
-    return {key: torch.from_numpy(value) for key, value in np.load(shared / f"reference/segmentation/{name}.npz").items()}
+    return {
+        key: torch.from_numpy(value) for key, value in np.load(shared / f"reference/segmentation/{name}.npz").items()
+    }
 
 
 def loaded(labels):

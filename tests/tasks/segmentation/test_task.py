@@ -20,7 +20,7 @@ def model_of(**model):
     data = {"root": ".", "classes": ["a", "b", "c"], "augment": {"crop": 32}}
     task = build_task({"task": "segmentation", "data": data, "model": {"pretrained": False, **model}})
     seed_generators(0, Purpose.WEIGHTS)
-    return task, task.build_model(pretrained=False)
+    return task, task.build_model(first_start=False)
 
 
 @pytest.mark.parametrize("architecture", get_args(Architecture))
@@ -41,7 +41,9 @@ def test_model_settings_take_effect():
     assert not torch.allclose(sliding(image), whole(image))
     torch.testing.assert_close(sliding(image[..., :32, :32]), whole(image[..., :32, :32]))
     assert model_of(backbone="resnet10t", output_stride=16)[1].body(image).shape[-1] == 6
-    narrow = model_of(backbone="resnet10t", architecture="deeplabv3plus", output_stride=16, options={"decoder_channels": 24})[1]
+    narrow = model_of(
+        backbone="resnet10t", architecture="deeplabv3plus", output_stride=16, options={"decoder_channels": 24}
+    )[1]
     assert (narrow.body(image)[-1].shape[-1], narrow.cls[0].in_channels) == (6, 24)
     with pytest.raises(InputError, match=r"model.options.width is not an option of fpn; use .*decoder_dropout"):
         model_of(architecture="fpn", options={"width": 3})
@@ -67,13 +69,19 @@ def test_freezing_holds_across_validations(tiny_job, tmp_path, override, is_froz
 def test_sync_norm_needs_gpus(tiny_job):
     with pytest.raises(InputError, match=r"model\.norm is sync, which needs GPUs"):
         raytrain_jobs.train(tiny_job("segmentation"), "model.norm=sync")
-    model = build_task(read_job(tiny_job("segmentation"), ["model.norm=sync", "data.classes=[a, b]"])).build_model(False)
+    model = build_task(read_job(tiny_job("segmentation"), ["model.norm=sync", "data.classes=[a, b]"])).build_model(
+        False
+    )
     assert isinstance(model.head.out_norm[0], torch.nn.SyncBatchNorm)
 
 
 def mean_iou(pairs):
-    truth, predicted = (np.concatenate([np.array(Image.open(p)).ravel() for p in paths]) for paths in zip(*pairs, strict=True))
-    return np.mean([((truth == c) & (predicted == c)).sum() / ((truth == c) | (predicted == c)).sum() for c in set(truth)])
+    truth, predicted = (
+        np.concatenate([np.array(Image.open(p)).ravel() for p in paths]) for paths in zip(*pairs, strict=True)
+    )
+    return np.mean(
+        [((truth == c) & (predicted == c)).sum() / ((truth == c) | (predicted == c)).sum() for c in set(truth)]
+    )
 
 
 @pytest.mark.parametrize("overrides", [(), ("model.window=40", "model.window_overlap=0.5")])

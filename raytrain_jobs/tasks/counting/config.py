@@ -1,0 +1,142 @@
+"""The job file of a counting job. Its defaults are the original trainer's recipe."""
+
+import math
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from raytrain_jobs.config.section import (
+    Auto,
+    Count,
+    NonNegative,
+    Positive,
+    Probability,
+    Range,
+    Section,
+    Whole,
+    key_error,
+)
+from raytrain_jobs.vision.config import BackboneSection, ImageJob, SplitDataSection
+
+_UpperEnd = Annotated[Whole | None, BeforeValidator(lambda end: None if end in (math.inf, "inf", "none") else end)]
+Bins = list[Annotated[list[_UpperEnd], Field(min_length=2, max_length=2)]]
+_TRANSPORT_KEYS = ("ot_weight", "tv_weight", "ot_regularisation", "ot_iterations", "normalised_coordinates")
+
+
+class Augment(Section):
+    crop: Count = 448
+    """Side of the training crops."""
+    scale: Range = Field(default=[1.0, 2.0])
+    """A square this many times as large as the crop is cut out and resized to it."""
+    flip: Probability = 0.5
+    """Probability of a horizontal flip."""
+    color_jitter: Probability = 0.1
+    """Strength of random changes to brightness, contrast and saturation."""
+    color_jitter_probability: Probability = 0.2
+    """How often colours are changed."""
+    blur_probability: Probability = 0.2
+    """How often a 5 x 5 Gaussian blur is applied."""
+    noise: Annotated[float, Field(ge=0, le=0.5)] = 0.001
+    """The share of values that become salt, and likewise pepper."""
+    noise_probability: Probability = 0.5
+    """How often noise is added."""
+
+
+class Data(SplitDataSection):
+    format: Literal["auto", "shanghaitech", "csv"] = "auto"
+    """The layout of `root`."""
+    baseline_count: NonNegative | Auto = "auto"
+    """The constant guess that scores are shown beside; by default the training images' mean count."""
+    augment: Augment = Field(default_factory=Augment)
+
+
+class Model(BackboneSection):
+    backbone: str = "vgg19"
+    """Any timm model, such as resnet18 or vgg19.tv_in1k."""
+    stages: Count | None = None
+    """Use only this many of the backbone's stages; by default all, but for a VGG's last pooling."""
+    decoder: list[Count] | None = None
+    """Widths of the 3 x 3 convolutions after the backbone; by default [256, 128] on a VGG, and else none."""
+    reduction: Literal[8, 16, 32] = 8
+    """Side of a block, in pixels."""
+    head: Literal["regression", "classification", "zip"] | None = None
+    """By default classification, or regression when `bins` is none."""
+    bins: Bins | Auto | None = "auto"
+    """Closed ranges of counts in a block, as [[0, 0], [1, 1], [2, null]]; by default from the training labels."""
+    anchors: list[NonNegative] | Literal["average", "middle"] = "average"
+    """The count that each bin stands for: its mean in the training labels, its midpoint, or a list."""
+
+    @model_validator(mode="after")
+    def _check_head(self) -> Self:
+        is_vgg = self.backbone.startswith("vgg")
+        self.stages = self.stages or (5 if is_vgg else None)
+        self.decoder = ([256, 128] if is_vgg else []) if self.decoder is None else self.decoder
+        self.head = self.head or ("regression" if self.bins is None else "classification")
+        if self.head == "regression":
+            self.refuse_unused("anchors", *(["bins"] if self.bins is not None else []), because="in regression")
+            self.bins = None
+        elif self.bins is None:
+            raise key_error("bins", f"is none, but the {self.head} head needs bins; set it to auto")
+        if isinstance(self.bins, list):
+            _check_bins(self.bins)
+        if isinstance(self.anchors, list) and (not isinstance(self.bins, list) or len(self.bins) != len(self.anchors)):
+            raise key_error("anchors", f"is {self.anchors}; give model.bins too, with a bin for each anchor")
+        return self
+
+
+def _check_bins(bins: Bins) -> None:
+    if len(bins) < 2 or bins[0] != [0, 0] or bins[-1][1] is not None:
+        raise key_error("bins", f"is {bins}; start with [0, 0], and end with an open bin such as [4, null]")
+    for (low, high), (following, _) in pairwise(bins):
+        if low is None or high is None or high < low or following != high + 1:
+            raise key_error("bins", f"has a gap or an overlap after {[low, high]}; give each count one bin")
+
+
+class Loss(Section):
+    count_term: Literal["dmcount", "mae", "mse"] = "dmcount"
+    """What compares the density map with the labels: the whole loss of regression, and a part of DACE."""
+    count_weight: NonNegative = 1.0
+    """Weight of that term; for ZIP, of the error in the total count."""
+    ot_weight: NonNegative = 0.1
+    """Weight of DM-Count's transport term, which is summed over a micro-batch."""
+    tv_weight: NonNegative = 0.01
+    """Weight of DM-Count's total variation."""
+    ot_regularisation: Positive = 10.0
+    """The transport's entropic regularisation."""
+    ot_iterations: Count = 100
+    """The most Sinkhorn iterations."""
+    normalised_coordinates: bool = False
+    """Measure transport in coordinates from -1 to 1, not in pixels."""
+    multiscale_weight: NonNegative = 1.0
+    """Weight of ZIP's absolute error at three scales."""
+
+    @model_validator(mode="after")
+    def _check_terms(self) -> Self:
+        if self.count_term != "dmcount":
+            self.refuse_unused(*_TRANSPORT_KEYS, because=f"when loss.count_term is {self.count_term}")
+        return self
+
+
+class CountingJob(ImageJob):
+    defaults: ClassVar[dict[str, Any]] = {
+        "optimizer": {"name": "adam", "lr": 1e-4, "weight_decay": 1e-4},
+        "schedule": {"name": "cosine"},
+        "train": {"epochs": 100, "batch_size": 8},
+    }
+
+    data: Data
+    model: Model = Field(default_factory=Model)
+    loss: Loss = Field(default_factory=Loss)
+
+    @model_validator(mode="after")
+    def _check_counting(self) -> Self:
+        unused = ("count_term", *_TRANSPORT_KEYS) if self.model.head == "zip" else ("multiscale_weight",)
+        self.loss.refuse_unused(*unused, because=f"with the {self.model.head} head", section="loss.")
+        crop, block = self.data.augment.crop, self.model.reduction
+        if crop % block:
+            nearest = max(1, round(crop / block)) * block
+            raise key_error("data.augment.crop", f"is {crop}, no multiple of model.reduction ({block}); try {nearest}")
+        if self.model.head == "regression" and not self.loss.count_weight:
+            raise key_error("loss.count_weight", "is 0, which leaves regression with no loss; remove it")
+        return self
