@@ -6,6 +6,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from raytrain_jobs.cli.demo import demo
 from raytrain_jobs.cli.eval import eval
+from raytrain_jobs.cli.export import export
 from raytrain_jobs.cli.output import print_error
 from raytrain_jobs.cli.predict import predict
 from raytrain_jobs.cli.train import train
@@ -18,7 +19,7 @@ app = App(
     version=__version__,
     default_parameter=Parameter(negative=()),
 )
-for command in (demo, train, eval, predict):
+for command in (demo, train, eval, predict, export):
     app.command(command)
 
 

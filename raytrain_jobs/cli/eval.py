@@ -28,4 +28,4 @@ def _describe(console: Console, result: "EvalResult") -> None:
     print_table(console, result.worst)
     console.print(f"Step {result.step} on {result.samples} {result.split} samples:")
     console.print(named_numbers(result.metrics), style="bold")
-    console.print(printable(f"Scores by sample: {result.scores_file}"))
+    console.print(printable(f"Scores by sample, with pictures beside them: {result.scores_file}"))

@@ -27,6 +27,11 @@ def run_and_print(command: Callable[[], T], describe: Callable[[Console, T], Non
         describe(plain_console(sys.stdout), result)
 
 
+def describe_files(console: Console, result: Any) -> None:
+    written = result.files[0] if len(result.files) == 1 else f"{len(result.files)} files into {result.out}"
+    console.print(printable(f"Wrote {written}"))
+
+
 def _finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):

@@ -18,10 +18,10 @@ def train(job: str, /, *overrides: str, fresh: bool = False, json: Json = False)
         overrides: Changes to the job, as key=value: train.epochs=10 run.workers=2.
         fresh: Set an existing run of this name aside, and start again.
     """
-    run_and_print(lambda: raytrain_jobs.train(job, *overrides, fresh=fresh), describe_run, json)
+    run_and_print(lambda: raytrain_jobs.train(job, *overrides, fresh=fresh), _describe, json)
 
 
-def describe_run(console: Console, result: "TrainResult") -> None:
+def _describe(console: Console, result: "TrainResult") -> None:
     console.print(f"Finished at step {result.step}: {named_numbers(result.metrics)}")
     if result.best_step not in (None, result.step):
         console.print(f"Best at step {result.best_step}: {named_numbers(result.best_metrics)}")

@@ -1,15 +1,19 @@
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain_jobs.commands.trained import trained_model
+from raytrain_jobs.commands.trained import trained_model, writing_into
 from raytrain_jobs.config.loading import require_data_folder
 from raytrain_jobs.console.messages import progress_console
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.engine.evaluation import Evaluator
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.runs.history import write_picture
 from raytrain_jobs.runs.tables import csv_bytes
+
+log = logging.getLogger(__name__)
 
 _WORST_SHOWN = 5
 
@@ -26,7 +30,7 @@ class EvalResult:
     """The task's details, such as a row a class."""
     worst: list[dict[str, Any]]
     scores_file: Path
-    """A CSV with a row a sample."""
+    """A CSV with a row a sample. The pictures lie beside it."""
 
 
 def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weights: str = "best") -> EvalResult:
@@ -40,19 +44,31 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
     """
     if split not in ("train", "val", "test"):
         raise InputError(f"split is {split!r}, but must be train, val or test.")
-    with progress_console() as console, trained_model(run, weights, overrides, ("data.root", "data.format")) as trained:
-        task, evaluator = trained.task, Evaluator()
+    with (
+        progress_console() as console,
+        trained_model(run, weights, overrides, ("data.root", "data.format")) as trained,
+        writing_into(trained.run.path("eval")),
+    ):
+        task, evaluator, results = trained.task, Evaluator(), f"eval/{split}-{weights}"
         require_data_folder(task.job)
         samples = task.scoring_samples(split)
+        trained.run.delete(results)
+
+        def score(into: Evaluator, index: int, with_picture: bool) -> None:
+            into.feed(task, trained.model, samples, index, with_picture)
+            if with_picture:
+                write_picture(trained.run, results, samples.names[index], into.pictures.pop(index))
+
         for index in counted(range(len(samples.names)), "Scoring", console):
-            evaluator.feed(task, trained.model, samples, index, with_picture=False)
-    summary = evaluator.summarise(task)
-    rows = [{"sample": name, **evaluator.scores[index]} for index, name in enumerate(samples.names)]
-    scores_file = f"eval/{split}-{weights}.csv"
-    try:
-        trained.run.write(scores_file, csv_bytes(rows))
-    except OSError as error:
-        raise InputError(f"Cannot write {trained.run.path(scores_file)} ({error}); use a copy of the run.") from error
+            score(evaluator, index, task.pictures_every_scored_sample)
+        worst = evaluator.worst_first(task)[:_WORST_SHOWN]
+        for index in () if task.pictures_every_scored_sample else worst:
+            score(Evaluator(), index, with_picture=True)
+        rows = [{"sample": name, **evaluator.scores[index]} for index, name in enumerate(samples.names)]
+        trained.run.write(f"{results}/scores.csv", csv_bytes(rows))
+        summary = evaluator.summarise(task)
+        if summary.warning:
+            log.warning("%s", summary.warning)
     return EvalResult(
         run=Path(trained.run.root),
         step=trained.step,
@@ -60,6 +76,6 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
         metrics=summary.metrics,
         samples=len(rows),
         table=summary.table,
-        worst=[rows[index] for index in evaluator.worst_first(task)[:_WORST_SHOWN]],
-        scores_file=Path(trained.run.path(scores_file)),
+        worst=[rows[index] for index in worst],
+        scores_file=Path(trained.run.path(f"{results}/scores.csv")),
     )

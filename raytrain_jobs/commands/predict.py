@@ -1,8 +1,9 @@
 import os
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from raytrain_jobs.commands.trained import trained_model
+from raytrain_jobs.commands.trained import trained_model, writing_into
 from raytrain_jobs.console.messages import progress_console
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.errors import InputError
@@ -18,27 +19,31 @@ class PredictResult:
 
 def predict(
     run: str | os.PathLike[str],
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | None = None,
     *overrides: str,
     out: str | os.PathLike[str],
+    orbit: bool = False,
     weights: str = "best",
 ) -> PredictResult:
-    """Writes a run's predictions for new input. It needs no training data.
+    """Writes a run's predictions for new input.
 
     Args:
         run: The run folder.
-        source: An image, or a folder of images.
+        source: An image or a folder of images; for rendering, a transforms JSON.
         overrides: `key=value` changes to how inference runs.
         out: The folder to write into.
+        orbit: For rendering, write a turntable animation.
         weights: best or last.
     """
-    source_path, out_path = (Path(path).expanduser().absolute() for path in (source, out))
-    if not source_path.exists():
+    if source is None and not orbit:
+        raise InputError("There is nothing to predict; give an input, or --orbit for a rendering run.")
+    source_path = None if source is None else Path(source).expanduser().absolute()
+    if source_path and not source_path.exists():
         raise InputError(f"{source_path} does not exist; check the path of the input.")
-    with progress_console() as console, trained_model(run, weights, overrides) as trained:
-        try:
-            written = trained.task.predict(trained.model, source_path, out_path)
-            files = list(dict.fromkeys(counted(written, "Predicting", console)))
-        except OSError as error:
-            raise InputError(f"Cannot write into {out_path} ({error}); choose another --out.") from error
-    return PredictResult(Path(trained.run.root), out_path, files)
+    with progress_console() as console, trained_model(run, weights, overrides) as trained, writing_into(out) as folder:
+        task, model = trained.task, trained.model
+        written = chain(
+            task.predict(model, source_path, folder) if source_path else (), task.orbit(model, folder) if orbit else ()
+        )
+        files = list(dict.fromkeys(counted(written, "Predicting", console)))
+    return PredictResult(Path(trained.run.root), folder, files)

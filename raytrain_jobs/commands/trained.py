@@ -46,7 +46,7 @@ def trained_model(
     stored: dict[str, Any] = weights.job | {"run": {}}
     stored["data"]["root"] = stored_data_root(run) or stored["data"]["root"]
     task = build_task(read_job(stored, overrides))
-    allowed = (*data_keys, *task.job.inference_keys, "run.gpu", "run.cpus")
+    allowed = dict.fromkeys([*data_keys, *task.job.inference_keys, "run.gpu", "run.cpus"])
     for key in flatten(read_job({}, overrides)):
         if key not in allowed:
             raise InputError(f"{key} cannot be changed here; the keys that can are {', '.join(allowed)}.")
@@ -56,3 +56,12 @@ def trained_model(
         model = task.build_model(first_start=False)
         model.load_state_dict(weights.tensors)
         yield Trained(run, task, model.to(device).requires_grad_(False).eval(), weights.scores.step)
+
+
+@contextmanager
+def writing_into(out: str | os.PathLike[str]) -> Iterator[Path]:
+    path = Path(out).expanduser().absolute()
+    try:
+        yield path
+    except OSError as error:
+        raise InputError(f"Cannot write {path} ({error}); choose a place that can be written.") from error

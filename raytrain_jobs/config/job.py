@@ -1,6 +1,7 @@
 """The sections that all tasks share. A task subclasses Job to add `data`, `model` and `loss`."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
@@ -103,7 +104,7 @@ class Job(Section):
     """The task's recipe, which fills in what a job leaves out of the shared sections."""
     default_micro_batch_size: ClassVar[int] = 4
     inference_keys: ClassVar[tuple[str, ...]] = ()
-    """Keys of `model` that may change for `eval` and `predict`."""
+    """Keys that may change for `eval`, `predict` and `export`."""
 
     name: Text
     """The run folder's name; by default the job file's."""
@@ -116,6 +117,10 @@ class Job(Section):
     schedule: ScheduleSection
     train: TrainSection
     run: RunSection = Field(default_factory=RunSection)
+
+    @classmethod
+    def defaults_for(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return cls.defaults
 
     def trained_groups(self) -> tuple[str, ...]:
         """Names of the parameter groups that this job updates."""

@@ -89,7 +89,7 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
 def check_job(job_type: type[JobT], values: Mapping[str, Any], base: Path | None = None) -> JobT:
     """The typed job, with paths made absolute against `base` (by default the working directory)."""
     filled = {"name": values.get("task"), "data": {}, **values}
-    for section, defaults in job_type.defaults.items():
+    for section, defaults in job_type.defaults_for(values).items():
         filled[section] = _with_defaults(values.get(section), defaults)
     try:
         job = job_type.model_validate(filled)
@@ -106,7 +106,7 @@ def _with_defaults(given: Any, defaults: dict[str, Any]) -> Any:
     if not isinstance(given, dict):
         return given
     if "name" in defaults and given.get("name", defaults["name"]) != defaults["name"]:
-        return given  # another optimiser or schedule than the task's starts from its own defaults
+        return given  # another kind than the task's starts from its own defaults
     replaced = _LENGTH_KEYS if _LENGTH_KEYS & given.keys() else set()
     return {**{key: value for key, value in defaults.items() if key not in replaced}, **given}
 

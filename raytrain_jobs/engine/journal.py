@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from statistics import fmean, median_low
 
 from torch import Tensor
 
@@ -19,15 +20,14 @@ from raytrain_jobs.runs.history import History
 from raytrain_jobs.runs.status import Scores, update_status
 from raytrain_jobs.runs.weights import Weights, read_weights, write_weights
 
-_WINDOW_STEPS = 20
+WINDOW_STEPS = 20
 
 
 class Journal:
     def __init__(self, task: Task, plan: Plan, state: TrainState, worker: Worker, run: RunFolder) -> None:
         self._task, self._plan, self._state, self._worker, self._run = task, plan, state, worker, run
         self.history = History(run, state.progress.step)
-        self._timings: deque[tuple[float, float]] = deque(maxlen=_WINDOW_STEPS)
-        self._losses: deque[dict[str, float]] = deque(maxlen=_WINDOW_STEPS)
+        self._timings: deque[tuple[float, float]] = deque(maxlen=WINDOW_STEPS)
         self._began = (time.perf_counter(), state.progress.step)
         try:  # the file may be newer than the checkpoint, and only a better score replaces it
             self._best: Scores | None = read_weights(run, "best").scores
@@ -38,13 +38,9 @@ class Journal:
         """`means` is given at the end of a logging interval."""
         step = self._state.progress.step
         self._timings.append((seconds, outcome.data_seconds))
-        if outcome.applied:
-            self._losses.append(outcome.losses)
         step_time, data_time = (sum(column) / len(self._timings) for column in zip(*self._timings, strict=True))
-        losses = {
-            name: sum(row[name] for row in self._losses) / len(self._losses) if self._losses else math.nan
-            for name in outcome.losses
-        }
+        recent = self._state.progress.recent_losses or [outcome.losses]
+        losses = {name: fmean(row[name] for row in recent) for name in outcome.losses}
         rate, memory = self._task.job.train.batch_size / step_time, peak_memory_bytes(self._worker.device)
         # The time since the start includes validations and saves, which are still to come as well.
         pace = (time.perf_counter() - self._began[0]) / (step - self._began[1])
@@ -53,7 +49,8 @@ class Journal:
         self._worker.emit(Stepped(step, epoch, losses, lr, rate, data_time / step_time, memory, seconds_left))
         if means is not None:
             speed = {"samples_per_second": rate, "step_time": step_time, "data_time": data_time}
-            self.history.add(step, "train", means | speed | {"lr": lr, "peak_memory_bytes": memory})
+            median = {"loss_median": median_low(row["loss"] for row in recent)}
+            self.history.add(step, "train", means | median | speed | {"lr": lr, "peak_memory_bytes": memory})
             for name, picture in outcome.pictures.items():
                 self.history.add_picture(step, "train", name, picture)
 

@@ -11,7 +11,7 @@ from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.evaluation import gather_totals, validate
 from raytrain_jobs.engine.events import Notice, Saved, Started
 from raytrain_jobs.engine.hardware import deterministic_kernels, torch_threads
-from raytrain_jobs.engine.journal import Journal
+from raytrain_jobs.engine.journal import WINDOW_STEPS, Journal
 from raytrain_jobs.engine.loader import load_micro_batches
 from raytrain_jobs.engine.norm import start_training_mode
 from raytrain_jobs.engine.plan import Plan
@@ -101,6 +101,7 @@ class _Loop:
             progress.faults_in_a_row = 0
             progress.interval_losses.add(outcome.losses | {"gradient_norm": outcome.gradient_norm})
             progress.epoch_losses.add(outcome.losses)
+            progress.recent_losses = [*progress.recent_losses, outcome.losses][-WINDOW_STEPS:]
         elif outcome.faulty_micro_batches:
             self.count_fault(outcome.faulty_micro_batches)
         progress.step += 1

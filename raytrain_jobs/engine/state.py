@@ -34,6 +34,7 @@ class Progress(BaseModel):
     updates: int = 0
     """Steps that were not skipped."""
     faults_in_a_row: int = 0
+    recent_losses: list[dict[str, float]] = Field(default_factory=list)
     interval_losses: Means = Field(default_factory=Means)
     epoch_losses: Means = Field(default_factory=Means)
     last: Scores | None = None

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import JobT
+from raytrain_jobs.errors import InputError
 
 Batch = dict[str, Any]
 """Tensors, and lists or dicts of them, go to the device; whatever is under `meta` stays put."""
@@ -64,6 +65,9 @@ class Task(ABC, Generic[JobT]):
 
     job_type: ClassVar[type[Job]]
     headline: ClassVar[Headline]
+    pictures_every_scored_sample: ClassVar[bool] = False
+    """Otherwise `eval` draws only the worst."""
+    export_formats: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, job: JobT) -> None:
         self.job = job
@@ -129,3 +133,10 @@ class Task(ABC, Generic[JobT]):
     @abstractmethod
     def predict(self, model: Any, source: Path, out: Path) -> Iterable[Path]:
         """Writes the predictions for `source` into `out`, yielding each main file as it is written."""
+
+    def orbit(self, model: Any, out: Path) -> Iterable[Path]:
+        raise InputError(f"--orbit is for rendering runs, and this is {self.job.task}; give an input instead.")
+
+    def export(self, model: Any, format: str, out: Path) -> Iterable[Path]:
+        """`format` is one of `export_formats`."""
+        raise NotImplementedError

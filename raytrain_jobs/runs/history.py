@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
@@ -49,12 +50,9 @@ class History:
 
     def add_picture(self, step: int, split: str, name: str, picture: Tensor) -> None:
         """`picture` is uint8 [3, H, W]. Validation pictures also become files."""
-        pixels = picture.permute(1, 2, 0).cpu().numpy()
-        self._board.add_picture(step, f"{split}/{name}", pixels)
+        self._board.add_picture(step, f"{split}/{name}", _pixels(picture))
         if split == "val":
-            png = io.BytesIO()
-            Image.fromarray(pixels).save(png, "PNG", compress_level=1)
-            self._run.write(f"previews/step-{step:08d}/{name.replace('/', '__')}.png", png.getvalue())
+            write_picture(self._run, f"previews/step-{step:08d}", name, picture)
 
     def flush(self) -> None:
         if self._rows:
@@ -66,6 +64,16 @@ class History:
 
     def close(self) -> None:
         self._board.close()
+
+
+def _pixels(picture: Tensor) -> np.ndarray:
+    return picture.permute(1, 2, 0).cpu().numpy()
+
+
+def write_picture(run: RunFolder, folder: str, sample: str, picture: Tensor) -> None:
+    png = io.BytesIO()
+    Image.fromarray(_pixels(picture)).save(png, "PNG", compress_level=1)
+    run.write(f"{folder}/{sample.replace('/', '__').lstrip('.')[-180:]}.png", png.getvalue())
 
 
 def latest_previews(run: RunFolder) -> list[str]:

@@ -11,7 +11,7 @@ from raytrain_jobs.config.loading import check_job
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError
 
-TASK_NAMES = ("counting", "segmentation")
+TASK_NAMES = ("counting", "rendering", "segmentation")
 
 
 def task_package(name: object) -> ModuleType:

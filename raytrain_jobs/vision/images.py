@@ -42,7 +42,8 @@ def by_stem(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps the file into memory, and scrambles a rotated TIFF.
+        with path.open("rb") as file, Image.open(file) as image:
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {path} ({error}); replace or remove it.") from error

@@ -14,7 +14,8 @@ def augment(sample: Batch, config: Augment) -> Batch:
     height, width = image.shape[-2:]
     # Cutting the largest square out of a small image is the same as enlarging the image first.
     side = max(1, min(int(crop * random.uniform(*config.scale)), height, width))
-    top, left = random.randint(0, height - side), random.randint(0, width - side)
+    reach = round(config.overshoot * side)
+    top, left = (min(max(random.randint(-reach, room + reach), 0), room) for room in (height - side, width - side))
     image = v2.functional.resized_crop(image, top, left, side, side, [crop, crop], v2.InterpolationMode.BICUBIC)
     points = points - torch.tensor([left, top])
     points = points[((points >= 0) & (points < side)).all(dim=1)] * (crop / side)

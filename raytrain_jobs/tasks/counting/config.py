@@ -29,6 +29,8 @@ class Augment(Section):
     """Side of the training crops."""
     scale: Range = Field(default=[1.0, 2.0])
     """A square this many times as large as the crop is cut out and resized to it."""
+    overshoot: Probability = 0.0
+    """Crops are drawn up to this share of their side beyond the image and moved back, so that edges are seen often."""
     flip: Probability = 0.5
     """Probability of a horizontal flip."""
     color_jitter: Probability = 0.1

@@ -1,5 +1,6 @@
 """Reads, checks, colours and writes masks."""
 
+import colorsys
 from pathlib import Path
 
 import numpy as np
@@ -51,11 +52,12 @@ def check_values(values: set[int], path: Path, class_count: int, ignore: object)
 
 
 def palette(class_count: int) -> Tensor:
-    """uint8 [class_count, 3]: VOC's colours, which spread a class's bits over the channels' high bits."""
-    classes, colours = torch.arange(class_count), torch.zeros(class_count, 3, dtype=torch.int64)
-    for bit in range(24):
-        colours[:, bit % 3] |= (classes >> bit & 1) << (7 - bit // 3)
-    return colours.to(torch.uint8)
+    """uint8 [class_count, 3]. Class 0 is black; hues follow the golden angle, so few classes look far apart."""
+    shades = [
+        colorsys.hsv_to_rgb(index * 0.618 % 1, (1, 0.55)[index // 5 % 2], (1, 0.65)[index // 10 % 2])
+        for index in range(class_count - 1)
+    ]
+    return (255 * torch.tensor([(0, 0, 0), *shades])).to(torch.uint8)
 
 
 def overlay(image: Tensor, mask: Tensor, class_count: int) -> Tensor:

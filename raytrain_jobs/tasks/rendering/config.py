@@ -1,0 +1,135 @@
+"""The job file of a rendering job. A sample is a ray."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from raytrain_jobs.config.job import DataSection, Job, largest_divisor
+from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Section, Whole, key_error
+
+
+def _check_box(corners: list[list[float]]) -> list[list[float]]:
+    if [len(corner) for corner in corners] != [3, 3] or any(low >= high for low, high in zip(*corners, strict=True)):
+        raise ValueError("two corners, [[x, y, z], [X, Y, Z]], the lower one first")
+    return corners
+
+
+Box = Annotated[list[list[float]], AfterValidator(_check_box)]
+_Samples = Annotated[int, Field(ge=3)]
+
+
+class Data(DataSection):
+    format: Literal["auto", "blender", "transforms", "zju_mocap"] = "auto"
+    """The layout of `root`; `transforms` is instant-ngp's and nerfstudio's."""
+    scale: Positive = 1.0
+    """Resizes the images and their intrinsics."""
+    background: Literal["auto", "white", "black"] = "auto"
+    """What empty space shows; by default white for Blender scenes, and else black."""
+    box: Box | Auto = "auto"
+    """The part of the world that holds a scene; by default the layout's, or found from the cameras."""
+    near: NonNegative | Auto = "auto"
+    """The least depth in a scene: 2 for Blender, and else a fifth of the cameras' distance."""
+    views_per_micro_batch: Count | None = None
+    """How many views a micro-batch draws its rays from: about 16 for scenes, and 1 for Neural Body."""
+    holdout_every: Annotated[int, Field(ge=2)] = 8
+    """Where a scene names no validation views, every so many are held out."""
+    train_cameras: Annotated[list[Whole], Field(min_length=1)] | None = None
+    """For a person, counted from 0; the others are held out. By default four, evenly spaced."""
+    frames: Annotated[list[Whole], Field(min_length=2, max_length=2)] | None = None
+    """For a person: the first and last frame to use, counted from 0."""
+    val_frame_step: Count = 30
+    """For a person: held-out cameras are scored on every so many frames."""
+    boundary_band: Whole = 5
+    """For a person: the width, in stored pixels, of the silhouette's edge that is not trained on."""
+
+
+class _Field(Section):
+    chunk: Count = 4096
+    """Rays that are rendered at once, outside training."""
+    mesh_voxel: Positive | None = None
+    """Spacing of an exported mesh's lattice: 5 mm for a person, and 1/256 of a scene."""
+    mesh_density: Positive | None = None
+    """The density of an exported surface: 5 for a person, and 30 over the box's longest side for a scene."""
+
+
+class Grid(_Field):
+    name: Literal["grid"]
+    resolution: Annotated[int, Field(ge=4)] = 32
+    """The grid starts with this number, cubed, of voxels."""
+    growth: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] = Field(
+        default=[[200, 64], [500, 100], [1000, 150]]
+    )
+    """Pairs [step, resolution]: then the grid is cropped to what is solid, refined, and emptied elsewhere."""
+
+
+class Nerf(_Field):
+    name: Literal["nerf"]
+    width: Annotated[int, Field(ge=2)] = 256
+    """Of the hidden layers."""
+    depth: Count = 8
+    """Hidden layers; the position joins again after the fifth."""
+    samples: _Samples = 64
+    """Depths on a ray for the coarse network."""
+    fine_samples: Whole = 128
+    """Further depths for a second network, drawn where the first found something."""
+
+
+class NeuralBody(_Field):
+    name: Literal["neural_body"]
+    voxel_size: Positive = 0.005
+    """Of the finest level, in metres."""
+    widths: Annotated[list[Count], Field(min_length=2)] = Field(default=[16, 32, 64, 128, 128])
+    """Channels of each level; the first is also that of the vertices' codes."""
+    head_width: Annotated[int, Field(ge=2)] = 256
+    """Of the density and colour layers."""
+    frame_code: Count = 128
+    """Length of each frame's appearance code."""
+    samples: _Samples = 64
+    """Depths on a ray."""
+    skip_empty: bool = False
+    """Take space more than about six voxels from all vertices to be empty, without asking the network."""
+
+
+class Loss(Section):
+    distortion: NonNegative = 0.0
+    """Weight of a regulariser that gathers each ray's weight in one place, against floaters in photographs."""
+
+
+class RenderingJob(Job):
+    default_micro_batch_size = 1024
+    inference_keys = ("data.root", "model.chunk", "model.mesh_voxel", "model.mesh_density")
+
+    data: Data
+    model: Annotated[Grid | Nerf | NeuralBody, Field(discriminator="name")]
+    loss: Loss = Field(default_factory=Loss)
+
+    @classmethod
+    def defaults_for(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        model = values.get("model")
+        is_grid = not isinstance(model, dict) or model.get("name", "grid") == "grid"
+        train = {"steps_per_epoch": 500, "batch_size": 4096, "clip_value": 40.0, "precision": "fp32"}
+        if is_grid:
+            optimizer = {"name": "adam", "lr": 0.1, "betas": [0.9, 0.99], "eps": 1e-15}
+            recipe = {"optimizer": optimizer, "schedule": {"name": "exponential"}, "train": train | {"steps": 3000}}
+        else:
+            schedule = {"name": "exponential", "unit": "epoch", "every": 1000}
+            recipe = {"optimizer": {"name": "adam", "lr": 5e-4}, "schedule": schedule, "train": train | {"epochs": 400}}
+        return recipe | {"model": {"name": "grid"}}
+
+    def trained_groups(self) -> tuple[str, ...]:
+        if isinstance(self.model, Nerf):
+            return ("coarse", "fine") if self.model.fine_samples else ("coarse",)
+        return ("density", "colour") if isinstance(self.model, Grid) else ("codes", "diffusion", "head")
+
+    @model_validator(mode="after")
+    def _check_rendering(self) -> Self:
+        is_body, rays = isinstance(self.model, NeuralBody), self.micro_batch_size
+        views = self.data.views_per_micro_batch or (1 if is_body else largest_divisor(rays, 16))
+        if rays % views or (is_body and views > 1):
+            fix = "Neural Body takes 1" if is_body else f"use a divisor of train.micro_batch_size ({rays})"
+            raise key_error("data.views_per_micro_batch", f"is {views}; {fix}")
+        self.data.views_per_micro_batch = views
+        if is_body:
+            self.data.refuse_unused("box", "near", because="on Neural Body, which follows the body", section="data.")
+        return self

@@ -1,0 +1,176 @@
+"""Checks a data set, loads its views at the job's scale, and draws training rays from them."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+import cv2
+import numpy as np
+import torch
+from PIL import ImageOps
+from torch import Tensor
+
+from raytrain_jobs.engine.task import Batch
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.tasks.rendering.cameras import Camera, focus_of
+from raytrain_jobs.tasks.rendering.config import Data, NeuralBody, RenderingJob
+from raytrain_jobs.tasks.rendering.records import Layout, View
+from raytrain_jobs.tasks.rendering.volume import intersect_box
+from raytrain_jobs.vision.images import opened, read_image
+
+log = logging.getLogger(__name__)
+
+_CACHE_BYTES = 2**31
+_LEAST_SIDE = 11  # SSIM's window
+
+
+def pick_views(layout: Layout, split: str, config: Data) -> list[View]:
+    if split == "test" and not layout.splits.get("test"):
+        log.warning("The data has no test views, so these are the held-out views that picked the best weights.")
+        split = "val"
+    if not layout.splits.get(split):
+        raise InputError(f"{config.root} has no {split} views with images; add some, or check the listed paths.")
+    return layout.splits[split]
+
+
+def resolve_scene(job: RenderingJob, layout: Layout) -> None:
+    """Settles the background, and for a still scene its box and near plane."""
+    config, views = job.data, pick_views(layout, "train", job.data)
+    for view in views + pick_views(layout, "val", config):
+        lens = view.camera.lens.scaled(config.scale)
+        if min(lens.width, lens.height) < _LEAST_SIDE:
+            raise InputError(
+                f"data.scale is {config.scale}, which leaves {lens.width} x {lens.height} pixels; raise it."
+            )
+        for path in (view.image, view.mask):
+            if path and not path.is_file():
+                raise InputError(f"{path} is missing; restore it, or leave its view out.")
+    if config.background == "auto":
+        config.background = "white" if layout.background == "white" else "black"
+    poses = {view.pose.frame: view.pose for view in views if view.pose}
+    if isinstance(job.model, NeuralBody):
+        if len({len(pose.vertices) for pose in poses.values()}) != 1:
+            raise InputError(
+                f"model.name is neural_body, which needs the same number of posed vertices in every frame, and "
+                f"{config.root} does not have them; for a still scene, set model.name=grid."
+            )
+        return
+    if len(poses) > 1:
+        raise InputError(
+            f"model.name is {job.model.name}, but {config.root} has a moving person; set model.name=neural_body, "
+            "or pick one frame with data.frames=[0,0]."
+        )
+    focus, distance = focus_of([view.camera for view in views])
+    if config.box == "auto":
+        around = poses[0].box.numpy() if poses else focus + distance * np.array([[-1], [1]])
+        config.box = np.round(layout.box or around.astype(float), 4).tolist()
+    if config.near == "auto":
+        config.near = float(f"{distance / 5:.4g}") if layout.near is None else layout.near
+
+
+def background_value(config: Data) -> float:
+    return 1.0 if config.background == "white" else 0.0
+
+
+def scaled_camera(view: View, config: Data) -> Camera:
+    return replace(view.camera, lens=view.camera.lens.scaled(config.scale))
+
+
+@dataclass(frozen=True)
+class Picture:
+    camera: Camera
+    colours: Tensor
+    """uint8 [H * W, 3]"""
+    scored: Tensor
+    """bool [H * W]: what is not masked out of a scene, or the pixels whose rays hit a person's box."""
+    pools: list[Tensor | None]
+    """Training draws equally from each of these lists of pixels; None is all."""
+
+
+def read_silhouette(view: View) -> np.ndarray:
+    with opened(cast(Path, view.mask)) as file:
+        values = np.atleast_3d(np.array(ImageOps.exif_transpose(file), np.int32))
+    marked = np.sign(values[..., : 1 if values.shape[2] < 3 else 3].max(axis=2)).astype(np.uint8)  # without alpha
+    _require_size(view, marked, view.mask)
+    return marked
+
+
+def _require_size(view: View, values: np.ndarray, path: object) -> None:
+    lens, (height, width) = view.camera.lens, values.shape[:2]
+    if (width, height) != (lens.width, lens.height):
+        raise InputError(f"{path} is {width} x {height}, but its camera is {lens.width} x {lens.height}; resize it.")
+
+
+def load_picture(view: View, config: Data) -> Picture:
+    camera, background = scaled_camera(view, config), 255 * background_value(config)
+    size = (camera.lens.width, camera.lens.height)
+    stored = read_image(view.image, "RGBA").permute(1, 2, 0).numpy().astype(np.float32)
+    _require_size(view, stored, view.image)
+    # Onto the background before resizing: the colours of transparent pixels mean nothing.
+    flattened = background + (stored[..., :3] - background) * stored[..., 3:] / 255
+    resized = cv2.resize(flattened, size, interpolation=cv2.INTER_AREA)
+    colours = torch.from_numpy(resized).round().to(torch.uint8).view(-1, 3)
+
+    def at_scale(marked: np.ndarray) -> Tensor:
+        return torch.from_numpy(cv2.resize(marked, size, interpolation=cv2.INTER_NEAREST_EXACT)).bool().flatten()
+
+    if view.mask is None:
+        return Picture(camera, colours, torch.ones(len(colours), dtype=torch.bool), [None])
+    marked = read_silhouette(view)
+    if view.pose is None:
+        scored = at_scale(marked)
+        pools = [scored]
+    else:
+        near, far = intersect_box(*camera.all_rays(), view.pose.box)
+        scored, silhouette = near < far, at_scale(marked)
+        colours[~silhouette] = int(background)
+        band = np.ones((max(1, config.boundary_band),) * 2, np.uint8)
+        usable = scored & ~at_scale(cv2.dilate(marked, band) - cv2.erode(marked, band))
+        pools = [usable & silhouette, usable]
+    if not pools[-1].any():
+        why = (
+            "the body is out of this camera's sight; check the units"
+            if view.pose
+            else "its mask is all black; remove it"
+        )
+        raise InputError(f"{view.image} has no usable pixel: {why}.")
+    return Picture(camera, colours, scored, [pool.nonzero()[:, 0].int() for pool in pools if pool.any()])
+
+
+class TrainingRays:
+    """Keeps decoded pictures, up to 2 GiB of them."""
+
+    def __init__(self, views: list[View], config: Data, rays_per_view: int) -> None:
+        self._views, self._config, self._count = views, config, rays_per_view
+        self._pictures: dict[int, Picture] = {}
+        self._free_bytes = _CACHE_BYTES
+
+    def __call__(self, index: int) -> Batch:
+        picture = self._picture(index)
+        draws = []
+        for number, pool in enumerate(picture.pools):
+            count = len(range(number, self._count, len(picture.pools)))
+            drawn = torch.randint(len(picture.colours if pool is None else pool), (count,))
+            draws.append(drawn if pool is None else pool[drawn].long())
+        pixels = torch.cat(draws)
+        origins, directions = picture.camera.rays(pixels)
+        meta = {"pose": self._views[index].pose}
+        return {"origins": origins, "directions": directions, "colours": picture.colours[pixels] / 255, "meta": meta}
+
+    def _picture(self, index: int) -> Picture:
+        if index in self._pictures:
+            return self._pictures[index]
+        picture = load_picture(self._views[index], self._config)
+        self._free_bytes -= sum(
+            part.nbytes for part in (picture.colours, picture.scored, *picture.pools) if part is not None
+        )
+        if self._free_bytes >= 0:
+            self._pictures[index] = picture
+        return picture
+
+
+def whole_view(view: View, config: Data) -> Batch:
+    picture = load_picture(view, config)
+    meta = {"pose": view.pose, "camera": picture.camera}
+    return {"colours": picture.colours / 255, "scored": picture.scored, "meta": meta}

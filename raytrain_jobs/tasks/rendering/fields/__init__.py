@@ -1,0 +1,1 @@
+"""The three fields: a sparse voxel grid, NeRF and Neural Body."""

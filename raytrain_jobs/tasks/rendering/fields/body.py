@@ -1,0 +1,136 @@
+"""Neural Body: a learned code on each posed vertex, diffused into the space around the body."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.tasks.rendering import volume
+from raytrain_jobs.tasks.rendering.config import NeuralBody
+from raytrain_jobs.tasks.rendering.fields.base import Field, activate_colour, activate_density, encode, relu_layers
+from raytrain_jobs.tasks.rendering.fields.lattice import corners, interpolate, look_up
+from raytrain_jobs.tasks.rendering.fields.sparse import Level, SparseBlock, build_levels, with_empty_row
+from raytrain_jobs.tasks.rendering.records import Pose, padded_bounds
+
+_MOST_VOXELS = 2**29
+
+
+def voxelise(points: Tensor, bounds: Tensor, voxel_size: float) -> tuple[Tensor, list[int]]:
+    """Each point's site, and the lattice's shape, in multiples of 32 so that it halves evenly."""
+    shape = [(int(cells) // 32 + 1) * 32 for cells in ((bounds[1] - bounds[0]) / voxel_size).ceil()]
+    return ((points - bounds[0]) / voxel_size).round().long(), shape
+
+
+@dataclass(frozen=True)
+class _Lattice:
+    lower: Tensor
+    """In the body's coordinates."""
+    vertex_rows: Tensor
+    levels: list[Level]
+
+
+@lru_cache(maxsize=16)
+def _lattice_of(pose: Pose, voxel_size: float, level_count: int, device: torch.device) -> _Lattice:
+    vertices = pose.to_body(pose.vertices)
+    bounds = padded_bounds(vertices)
+    sites, shape = voxelise(vertices, bounds, voxel_size)
+    if shape[0] * shape[1] * shape[2] > _MOST_VOXELS or min(shape) < 2**level_count:
+        raise InputError(
+            f"model.voxel_size is {voxel_size}, which gives a lattice of {shape} for {level_count} levels "
+            "(model.widths); change one of them, and check that the vertices are in metres."
+        )
+    active = torch.zeros(shape, dtype=torch.bool, device=device)
+    active[sites.to(device).unbind(1)] = True
+    levels = build_levels(active, level_count)
+    return _Lattice(bounds[0].to(device), look_up(levels[0].rows, sites.to(device)).long() - 1, levels)
+
+
+@dataclass(frozen=True)
+class _Posed:
+    pose: Pose
+    lattice: _Lattice
+    tables: list[Tensor]
+    """Features of every level but the finest."""
+
+
+class NeuralBodyField(Field):
+    def __init__(self, config: NeuralBody, vertex_count: int, frame_count: int) -> None:
+        super().__init__()
+        self._config, widths, width = config, config.widths, config.head_width
+        self.vertex_codes = nn.Parameter(torch.randn(vertex_count, widths[0]))
+        self.frame_codes = nn.Parameter(torch.randn(frame_count, config.frame_code))
+        self.strided = nn.ModuleList(map(SparseBlock, widths, widths[1:]))
+        self.within = nn.ModuleList(
+            nn.ModuleList(SparseBlock(channels, channels) for _ in range(2 if level < 2 else 3))
+            for level, channels in enumerate(widths)
+        )
+        self.trunk = relu_layers(sum(widths[1:]), width, width, width)
+        self.to_density = nn.Linear(width, 1)
+        self.to_feature = nn.Linear(width, width)
+        self.with_frame = nn.Linear(width + config.frame_code, width)
+        self.to_colour = relu_layers(width + 27 + 63, width // 2).append(nn.Linear(width // 2, 3))
+
+    def groups(self) -> dict[str, Iterable[nn.Parameter]]:
+        head = nn.ModuleList([self.trunk, self.to_density, self.to_feature, self.with_frame, self.to_colour])
+        diffusion = nn.ModuleList([self.strided, self.within])
+        return {"codes": self.parameters(recurse=False), "diffusion": diffusion.parameters(), "head": head.parameters()}
+
+    def pose(self, pose: Pose | None) -> _Posed:
+        if pose is None or len(pose.vertices) != len(self.vertex_codes):
+            raise InputError(
+                f"Neural Body needs {len(self.vertex_codes)} posed vertices in every frame; check data.root."
+            )
+        lattice = _lattice_of(pose, self._config.voxel_size, len(self._config.widths), self.vertex_codes.device)
+        sharing = torch.bincount(lattice.vertex_rows)[:, None]  # vertices in one voxel are averaged
+        features = self.vertex_codes.new_zeros(len(sharing), self.vertex_codes.shape[1])
+        features = features.index_add(0, lattice.vertex_rows, self.vertex_codes) / sharing
+        tables = []
+        for number, level in enumerate(lattice.levels):
+            if number:
+                features = self.strided[number - 1](features, level.sources)
+            for block in self.within[number].children():
+                features = block(features, level.neighbours)
+            tables.append(with_empty_row(features))
+        return _Posed(pose, lattice, tables[1:])
+
+    def bounds(self, posed: _Posed) -> Tensor:
+        return posed.pose.box.to(self.vertex_codes.device)
+
+    def _hidden(self, points: Tensor, posed: _Posed) -> tuple[Tensor, Tensor]:
+        """Which of the points are evaluated, and the trunk's output for those."""
+        positions = (posed.pose.to_body(points) - posed.lattice.lower) / self._config.voxel_size
+        levels = posed.lattice.levels[1:]
+        chosen = torch.arange(len(points), device=points.device)
+        if self._config.skip_empty:
+            number = min(2, len(levels))  # its active sites reach about six voxels from a vertex
+            chosen = look_up(levels[number - 1].rows, (positions / 2**number).round().long()).nonzero()[:, 0]
+        features = [
+            interpolate(table, *corners(level.rows, positions[chosen] / 2**number))
+            for number, (level, table) in enumerate(zip(levels, posed.tables, strict=True), start=1)
+        ]
+        return chosen, self.trunk(torch.cat(features, dim=1))
+
+    def _density_of(self, points: Tensor, chosen: Tensor, hidden: Tensor) -> Tensor:
+        return points.new_zeros(len(points)).index_put((chosen,), activate_density(self.to_density(hidden))[:, 0])
+
+    def density(self, points: Tensor, posed: _Posed) -> Tensor:
+        return self._density_of(points, *self._hidden(points, posed))
+
+    def trace(self, origins: Tensor, directions: Tensor, posed: _Posed) -> list[volume.Traced]:
+        near, far = volume.intersect_box(origins, directions, self.bounds(posed))
+        depths = volume.even_depths(near, far, self._config.samples, self.training)
+        points = (origins[:, None] + depths[..., None] * directions[:, None]).flatten(0, 1)
+        chosen, hidden = self._hidden(points, posed)
+        thickness = self._density_of(points, chosen, hidden).view_as(depths) * volume.gaps_between(depths, directions)
+
+        # Poses beyond the training frames borrow the last frame's appearance.
+        code = self.frame_codes[min(posed.pose.frame, len(self.frame_codes) - 1)].expand(len(hidden), -1)
+        feature = self.with_frame(torch.cat([self.to_feature(hidden), code.to(hidden.dtype)], dim=1))
+        towards = encode(F.normalize(directions, dim=1), 4)[chosen // depths.shape[1]]
+        found = activate_colour(self.to_colour(torch.cat([feature, towards, encode(points[chosen], 10)], dim=1)))
+        colours = torch.zeros_like(points).index_put((chosen,), found).unflatten(0, depths.shape)
+        return [volume.Traced(volume.sample_weights(thickness), colours, depths)]

@@ -1,0 +1,51 @@
+"""A field, with what is needed to turn it into pictures."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_jobs.tasks.rendering.cameras import Camera
+from raytrain_jobs.tasks.rendering.config import Grid, NeuralBody, RenderingJob
+from raytrain_jobs.tasks.rendering.data import background_value, scaled_camera
+from raytrain_jobs.tasks.rendering.fields.base import Field
+from raytrain_jobs.tasks.rendering.fields.body import NeuralBodyField
+from raytrain_jobs.tasks.rendering.fields.grid import VoxelGrid
+from raytrain_jobs.tasks.rendering.fields.nerf import NerfField
+from raytrain_jobs.tasks.rendering.records import Pose, View
+from raytrain_jobs.tasks.rendering.rig import Rig
+from raytrain_jobs.tasks.rendering.volume import composite, intersect_box
+
+
+class Renderer(nn.Module):
+    def __init__(self, job: RenderingJob, views: list[View]) -> None:
+        """Without views, the sizes that depend on them come with the weights that are loaded next."""
+        super().__init__()
+        self.background, self._chunk = background_value(job.data), job.model.chunk
+        self.field = _build_field(job, [view.pose for view in views if view.pose])
+        self.rig = Rig()
+        if views:
+            self.rig.remember([scaled_camera(view, job.data) for view in views])
+
+    def render_rays(self, origins: Tensor, directions: Tensor, posed: Any) -> dict[str, Tensor]:
+        return composite(self.field.trace(origins, directions, posed)[-1], self.background)
+
+    def render_view(self, camera: Camera, pose: Pose | None) -> dict[str, Tensor]:
+        """Maps by pixel, [H * W, ...]. Only one chunk's samples exist at a time."""
+        posed, device, count = self.field.pose(pose), self.rig.optics.device, camera.lens.width * camera.lens.height
+        colours = torch.full((count, 3), self.background, device=device)
+        maps = {"rgb_map": colours} | {name: colours.new_zeros(count) for name in ("acc_map", "depth_map", "disp_map")}
+        for pixels in torch.arange(count).split(self._chunk):
+            origins, directions = (part.to(device) for part in camera.rays(pixels))
+            near, far = intersect_box(origins, directions, self.field.bounds(posed))
+            if (hit := near < far).any():
+                for name, values in self.render_rays(origins[hit], directions[hit], posed).items():
+                    maps[name][pixels.to(device)[hit]] = values
+        return maps
+
+
+def _build_field(job: RenderingJob, poses: list[Pose]) -> Field:
+    if isinstance(job.model, NeuralBody):
+        return NeuralBodyField(job.model, len(poses[0].vertices) if poses else 1, poses[-1].frame + 1 if poses else 1)
+    box, near = torch.tensor(job.data.box), cast(float, job.data.near)
+    return VoxelGrid(job.model, box, near) if isinstance(job.model, Grid) else NerfField(job.model, box, near)
