@@ -11,12 +11,13 @@ from raytrain_jobs.version import __version__
 
 if TYPE_CHECKING:
     from raytrain_jobs.commands.demo import demo
+    from raytrain_jobs.commands.drill import drill
     from raytrain_jobs.commands.eval import eval
     from raytrain_jobs.commands.export import export
     from raytrain_jobs.commands.predict import predict
     from raytrain_jobs.commands.train import train
 
-__all__ = ["InputError", "RunError", "RunStopped", "__version__", "demo", "eval", "export", "predict", "train"]
+__all__ = ["InputError", "RunError", "RunStopped", "__version__", "demo", "drill", "eval", "export", "predict", "train"]
 
 
 def __getattr__(name: str) -> Any:

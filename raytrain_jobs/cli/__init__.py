@@ -5,6 +5,7 @@ import sys
 from cyclopts import App, CycloptsError, Parameter
 
 from raytrain_jobs.cli.demo import demo
+from raytrain_jobs.cli.drill import drill
 from raytrain_jobs.cli.eval import eval
 from raytrain_jobs.cli.export import export
 from raytrain_jobs.cli.output import print_error
@@ -19,7 +20,7 @@ app = App(
     version=__version__,
     default_parameter=Parameter(negative=()),
 )
-for command in (demo, train, eval, predict, export):
+for command in (demo, train, drill, eval, predict, export):
     app.command(command)
 
 

@@ -18,13 +18,14 @@ T = TypeVar("T")
 Json = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
 
 
-def run_and_print(command: Callable[[], T], describe: Callable[[Console, T], None], as_json: bool) -> None:
+def run_and_print(command: Callable[[], T], describe: Callable[[Console, T], None], as_json: bool) -> T:
     with redirect_stdout(sys.stderr):
         result = command()
     if as_json:
         print(json.dumps(_finite(asdict(result)), default=str))  # type: ignore[call-overload]
     else:
         describe(plain_console(sys.stdout), result)
+    return result
 
 
 def describe_files(console: Console, result: Any) -> None:

@@ -10,15 +10,16 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.train import TrainResult
 
 
-def train(job: str, /, *overrides: str, fresh: bool = False, json: Json = False) -> None:
+def train(job: str, /, *overrides: str, fresh: bool = False, take_over: bool = False, json: Json = False) -> None:
     """Train a job, or continue its run.
 
     Args:
         job: The job file.
         overrides: Changes to the job, as key=value: train.epochs=10 run.workers=2.
         fresh: Set an existing run of this name aside, and start again.
+        take_over: On object storage, take the run from a driver whose lease has not expired.
     """
-    run_and_print(lambda: raytrain_jobs.train(job, *overrides, fresh=fresh), _describe, json)
+    run_and_print(lambda: raytrain_jobs.train(job, *overrides, fresh=fresh, take_over=take_over), _describe, json)
 
 
 def _describe(console: Console, result: "TrainResult") -> None:

@@ -20,7 +20,7 @@ _WORST_SHOWN = 5
 
 @dataclass(frozen=True)
 class EvalResult:
-    run: Path
+    run: Path | str
     step: int
     split: str
     metrics: dict[str, float]
@@ -29,7 +29,7 @@ class EvalResult:
     table: list[dict[str, Any]]
     """The task's details, such as a row a class."""
     worst: list[dict[str, Any]]
-    scores_file: Path
+    scores_file: Path | str
     """A CSV with a row a sample. The pictures lie beside it."""
 
 
@@ -70,12 +70,12 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
         if summary.warning:
             log.warning("%s", summary.warning)
     return EvalResult(
-        run=Path(trained.run.root),
+        run=trained.run.location,
         step=trained.step,
         split=split,
         metrics=summary.metrics,
         samples=len(rows),
         table=summary.table,
         worst=[rows[index] for index in worst],
-        scores_file=Path(trained.run.path(f"{results}/scores.csv")),
+        scores_file=trained.run.child(f"{results}/scores.csv").location,
     )

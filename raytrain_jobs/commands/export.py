@@ -10,7 +10,7 @@ from raytrain_jobs.errors import InputError
 
 @dataclass(frozen=True)
 class ExportResult:
-    run: Path
+    run: Path | str
     out: Path
     files: list[Path]
 
@@ -33,4 +33,4 @@ def export(
             fix = f"use {' or '.join(task.export_formats)}" if task.export_formats else "it has no export yet"
             raise InputError(f"format is {format!r}, which a {task.job.task} run does not have; {fix}.")
         files = list(counted(task.export(trained.model, format, path), "Exporting", console))
-    return ExportResult(Path(trained.run.root), path, files)
+    return ExportResult(trained.run.location, path, files)

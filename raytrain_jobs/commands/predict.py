@@ -11,7 +11,7 @@ from raytrain_jobs.errors import InputError
 
 @dataclass(frozen=True)
 class PredictResult:
-    run: Path
+    run: Path | str
     out: Path
     files: list[Path]
     """The predictions, without their overlays."""
@@ -46,4 +46,4 @@ def predict(
             task.predict(model, source_path, folder) if source_path else (), task.orbit(model, folder) if orbit else ()
         )
         files = list(dict.fromkeys(counted(written, "Predicting", console)))
-    return PredictResult(Path(trained.run.root), folder, files)
+    return PredictResult(trained.run.location, folder, files)

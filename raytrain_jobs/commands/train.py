@@ -1,13 +1,17 @@
 import contextlib
 import logging
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from raytrain_jobs.config.loading import JobSource, read_job
-from raytrain_jobs.console.messages import log_file, progress_console
+from raytrain_jobs.console.messages import LOG_FILE, log_file, progress_console
 from raytrain_jobs.console.progress import TrainingDisplay
+from raytrain_jobs.engine.events import Event
 from raytrain_jobs.engine.opening import open_run, resolve_job
 from raytrain_jobs.engine.plan import check_worker_count
 from raytrain_jobs.engine.task import Task
@@ -23,88 +27,103 @@ from raytrain_jobs.tasks import build_task, worker_loop
 
 log = logging.getLogger(__name__)
 
+_Loop = Callable[[dict[str, Any]], None]
+
 
 @dataclass(frozen=True)
 class TrainResult:
-    run: Path
+    run: Path | str
+    """A path, or for object storage a URI."""
     step: int
     metrics: dict[str, float]
     """Of the last validation."""
     best_step: int | None
     best_metrics: dict[str, float]
-    previews: list[Path]
+    previews: list[Path | str]
     """Pictures from the last validation."""
 
 
-def train(job: JobSource, *overrides: str, fresh: bool = False) -> TrainResult:
+def train(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool = False) -> TrainResult:
     """Trains a job, or continues its run.
 
     Args:
         job: A job file, or its content as a dict.
         overrides: Changes to the job, each written `key=value`.
         fresh: Set an existing run of this name aside, and start again.
+        take_over: On object storage, take the run from a driver whose lease has not expired.
     """
     with progress_console() as console:
         task = build_task(read_job(job, overrides))
         for workers in task.job.run.worker_range:
             check_worker_count(task.job, workers)
         resolve_job(task)
-        folder = Path(task.job.run.storage, task.job.name)
-        run = RunFolder(str(folder))
-        with locked(folder):
-            log.info("Run folder: %s", folder)
-            if not fresh or not run.exists(STATUS_FILE):
-                _refuse_foreign_folder(run)
+        return train_task(task, console, fresh, take_over)
+
+
+def train_task(
+    task: Task, console: Console, fresh: bool = False, take_over: bool = False, loop: _Loop | None = None
+) -> TrainResult:
+    """For a resolved job. `loop` replaces the task's own on Ray workers."""
+    run = RunFolder.at(task.job.run.storage).child(task.job.name)
+    with locked(run, take_over) as taken_over:
+        log.info("Run folder: %s", run.location)
+        try:
+            if (run.is_file("") or run.list()) and not run.exists(STATUS_FILE):
+                raise InputError(f"{run.location} exists and is not a run folder; choose another name or run.storage.")
             if fresh:
-                set_aside(folder)
-            try:
-                if open_run(task, run):
-                    _run(task, run, console)
-                else:
-                    log.info("This run has already finished.")
-            except OSError as error:
-                raise explain_fault(error, task.job) from error
-            return _result(run)
+                set_aside(run)
+            if open_run(task, run):
+                _run(task, run, console, taken_over, loop)
+            else:
+                log.info("This run has already finished.")
+            return _result(task, run)
+        except OSError as error:
+            raise explain_fault(error, task.job) from error
 
 
-def _refuse_foreign_folder(run: RunFolder) -> None:
-    if Path(run.root).is_file() or (run.list() and not run.exists(STATUS_FILE)):
-        raise InputError(f"{run.root} exists and is not a run folder; choose another name or run.storage.")
+def _run(task: Task, run: RunFolder, console: Console, taken_over: threading.Event, loop: _Loop | None) -> None:
+    job, display = task.job, TrainingDisplay(console)
 
+    def show(event: Event) -> None:
+        if taken_over.is_set():
+            raise RunError("Another driver has taken this run over.")
+        display.show(event)
 
-def _run(task: Task, run: RunFolder, console: Console) -> None:
-    job, log_path = task.job, Path(run.path("logs/train.log"))
     try:
-        with log_file(log_path, capture_output=job.run.workers != 0), TrainingDisplay(console) as display:
+        with log_file(run, capture_output=job.run.workers != 0), display:
             if job.run.workers == 0:
-                train_in_process(task, run, display.show)
+                train_in_process(task, run, show)
             else:
                 from raytrain_jobs.runtime.ray_driver import train_on_ray  # in-process runs need no Ray
 
-                train_on_ray(job, worker_loop(job.task), run, display.show)
+                train_on_ray(job, loop or worker_loop(job.task), run, show)
     except (InputError, RunError) as error:
-        with contextlib.suppress(OSError):  # the disk may be what failed
-            update_status(run, state="failed", error=str(error))
-        if isinstance(error, RunError):
-            error.add_note(f"Details are in {log_path}.")
+        if not taken_over.is_set():
+            with contextlib.suppress(OSError):  # the disk may be what failed
+                update_status(run, state="failed", error=str(error))
+            if isinstance(error, RunError):
+                error.add_note(f"Details are in {run.child(LOG_FILE).location}.")
         raise
     except KeyboardInterrupt:
         pass
-    status = read_status(run)
-    if status.state != "finished":
+    if read_status(run).state != "finished":
         update_status(run, state="stopped")
         raise RunStopped("Stopped. The same command continues the run from its newest checkpoint.")
-    if status.stopped_early:
-        log.info("Stopped early: %s validations without a better %s.", job.train.early_stopping, task.headline.name)
 
 
-def _result(run: RunFolder) -> TrainResult:
+def _result(task: Task, run: RunFolder) -> TrainResult:
     status = read_status(run)
+    if status.stopped_early:
+        log.info(
+            "It stopped early, after %s validations without a better %s.",
+            task.job.train.early_stopping,
+            task.headline.name,
+        )
     return TrainResult(
-        run=Path(run.root),
+        run=run.location,
         step=status.step,
         metrics=status.last.metrics if status.last else {},
         best_step=status.best.step if status.best else None,
         best_metrics=status.best.metrics if status.best else {},
-        previews=[Path(path) for path in latest_previews(run)],
+        previews=[run.child(name).location for name in latest_previews(run)],
     )

@@ -37,11 +37,14 @@ def trained_model(
 ) -> Iterator[Trained]:
     if which not in ("best", "last"):
         raise InputError(f"weights is {which!r}, but must be best or last.")
-    run = RunFolder(str(Path(folder).expanduser().absolute()))
-    if not Path(run.root).is_dir():
-        raise InputError(f"{run.root} is not a folder; give a run folder, such as runs/NAME.")
-    log.info("Run folder: %s", run.root)
-    weights = read_weights(run, which)
+    run = RunFolder.at(folder)
+    try:
+        if not run.exists("") or run.is_file(""):
+            raise InputError(f"{run.location} is not a folder; give a run folder, such as runs/NAME.")
+        log.info("Run folder: %s", run.location)
+        weights = read_weights(run, which)
+    except OSError as error:
+        raise InputError(f"Cannot read {run.location} ({error}); check the path and your access to it.") from error
     # The data may have moved since these weights were written. How the run was placed does not carry over.
     stored: dict[str, Any] = weights.job | {"run": {}}
     stored["data"]["root"] = stored_data_root(run) or stored["data"]["root"]

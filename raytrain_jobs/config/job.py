@@ -79,7 +79,7 @@ class RunSection(Section):
     address: Text | None = None
     """An existing Ray cluster, as for `ray.init`. By default RAY_ADDRESS, or else a private local Ray."""
     storage: Text = "runs"
-    """The folder that holds run folders."""
+    """Where run folders go: a folder, or an s3:// or gs:// URI."""
     checkpoint_every: Count | Duration = "2m"
     """Steps, or a time such as 10m."""
     keep_checkpoints: Count = 2

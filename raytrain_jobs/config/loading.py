@@ -96,7 +96,10 @@ def check_job(job_type: type[JobT], values: Mapping[str, Any], base: Path | None
     except ValidationError as error:
         raise InputError(explain(error, job_type, filled)) from None
     job.data.root = _absolute("data.root", job.data.root, base)
-    job.run.storage = _absolute("run.storage", job.run.storage, base)
+    if not job.run.storage.startswith(("s3://", "gs://")):
+        job.run.storage = _absolute("run.storage", job.run.storage, base)
+    elif "@" in job.run.storage:
+        raise InputError("run.storage holds credentials, which would be stored with the run; use the environment.")
     return job
 
 
@@ -113,7 +116,7 @@ def _with_defaults(given: Any, defaults: dict[str, Any]) -> Any:
 
 def _absolute(key: str, path: str, base: Path | None) -> str:
     if "://" in path:
-        raise InputError(f"{key} is {path!r}, but URIs are not supported; give a local or mounted folder.")
+        raise InputError(f"{key} is {path!r}, which is not supported; give a local or mounted folder.")
     return os.path.normpath((base or Path.cwd()) / os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
 

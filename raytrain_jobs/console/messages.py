@@ -3,15 +3,18 @@
 import io
 import logging
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 
 from raytrain_jobs.console.tables import plain_console, printable
+from raytrain_jobs.runs.folder import RunFolder
 
+LOG_FILE = "logs/train.log"
 _package_log = logging.getLogger("raytrain_jobs")
 
 
@@ -59,16 +62,38 @@ def progress_console() -> Iterator[Console]:
 
 
 @contextmanager
-def log_file(path: Path, capture_output: bool) -> Iterator[None]:
+def log_file(run: RunFolder, capture_output: bool) -> Iterator[None]:
     """With `capture_output`, whatever Ray and its workers print goes there too."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        file = _LossyFile(path, "a")
-        stream = stack.enter_context(io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True))
+        if run.is_local:
+            path = Path(run.path(LOG_FILE))
+            path.parent.mkdir(parents=True, exist_ok=True)
+        else:  # an object cannot be appended to
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+            path.write_bytes(run.read(LOG_FILE) if run.exists(LOG_FILE) else b"")
+            stack.callback(_upload, path, run)
+        stream = stack.enter_context(
+            io.TextIOWrapper(_LossyFile(path, "a"), "utf-8", "backslashreplace", line_buffering=True)
+        )
         handler = logging.StreamHandler(stream)
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         stack.enter_context(_handled_by(handler))
         if capture_output:
-            stack.enter_context(redirect_stdout(stream))
-            stack.enter_context(redirect_stderr(stream))
+            stack.enter_context(_output_to(stream))
         yield
+
+
+def _upload(path: Path, run: RunFolder) -> None:
+    with suppress(OSError):
+        run.write(LOG_FILE, path.read_bytes())
+
+
+@contextmanager
+def _output_to(stream: TextIO) -> Iterator[None]:
+    with redirect_stdout(stream), redirect_stderr(stream):
+        yield
+
+
+def quietly() -> AbstractContextManager[None]:
+    """Drops what Ray prints while no run's log file is open."""
+    return _output_to(io.StringIO())

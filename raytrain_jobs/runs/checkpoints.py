@@ -46,13 +46,9 @@ def read_checkpoint(run: RunFolder, name: str) -> Snapshot:
 
 def list_checkpoints(run: RunFolder) -> list[str]:
     """Every checkpoint folder, whole or not, newest first."""
-    names = (name for start in _starts(run) for name in run.list(start))
+    names = (name for start in run.list(CHECKPOINTS) if not run.is_file(start) for name in run.list(start))
     found = [(int(match[1]), match[2], name) for name in names if (match := _NAME.search(name))]
     return [name for *_, name in sorted(found, reverse=True)]
-
-
-def _starts(run: RunFolder) -> list[str]:
-    return [name for name in run.list(CHECKPOINTS) if not run.filesystem.get_file_info(run.path(name)).is_file]
 
 
 def newest_checkpoint(run: RunFolder) -> tuple[str | None, list[str]]:

@@ -2,10 +2,11 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import quote, unquote
 
 from pyarrow import fs
 
@@ -21,6 +22,33 @@ def unique_stamp() -> str:
 class RunFolder:
     root: str
     filesystem: fs.FileSystem = field(default_factory=fs.LocalFileSystem)
+    uri_template: str | None = None
+    """How to write a path of this file system as a URI, which pyarrow does not remember."""
+
+    @classmethod
+    def at(cls, location: str | os.PathLike[str]) -> "RunFolder":
+        if "://" not in str(location):
+            return cls(os.path.normpath(Path(location).expanduser().absolute()))
+        scheme, _, rest = str(location).partition("://")
+        path, mark, options = rest.partition("?")
+        try:
+            filesystem, _ = fs.FileSystem.from_uri(f"{scheme}://{path.partition('/')[0]}{mark}{options}")
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot open {location} ({error}); check the URI and your credentials.") from error
+        return cls(unquote(path).rstrip("/"), filesystem, f"{scheme}://{{path}}{mark}{options}")
+
+    @property
+    def location(self) -> Path | str:
+        """What `at` takes, and users are shown."""
+        return self.uri_template.replace("{path}", quote(self.root), 1) if self.uri_template else Path(self.root)
+
+    def child(self, name: str) -> "RunFolder":
+        return replace(self, root=self.path(name))
+
+    def split(self) -> tuple["RunFolder", str]:
+        """The folder that holds this one, and this one's name."""
+        path = PurePosixPath(self.root)
+        return replace(self, root=str(path.parent)), path.name
 
     @property
     def is_local(self) -> bool:
@@ -32,17 +60,17 @@ class RunFolder:
     def exists(self, name: str) -> bool:
         return self.filesystem.get_file_info(self.path(name)).type != fs.FileType.NotFound
 
+    def is_file(self, name: str) -> bool:
+        return self.filesystem.get_file_info(self.path(name)).is_file
+
     def list(self, name: str = "") -> list[str]:
         """What a sub-folder holds, without hidden files, as sorted paths from the run folder."""
         entries = self.filesystem.get_file_info(fs.FileSelector(self.path(name), allow_not_found=True))
         visible = (entry.base_name for entry in entries if not entry.base_name.startswith("."))
         return sorted(str(PurePosixPath(name, base_name)) for base_name in visible)
 
-    def open(self, name: str) -> Any:
-        return self.filesystem.open_input_file(self.path(name))
-
     def read(self, name: str) -> bytes:
-        with self.open(name) as stream:
+        with self.filesystem.open_input_file(self.path(name)) as stream:
             return stream.read()
 
     def read_json(self, name: str) -> Any:
@@ -55,7 +83,8 @@ class RunFolder:
 
     def write(self, name: str, content: bytes) -> None:
         target = Path(self.path(name))
-        self.filesystem.create_dir(str(target.parent))
+        if self.filesystem.type_name not in ("s3", "gcs"):
+            self.filesystem.create_dir(str(target.parent))
         if not self.is_local:  # object stores show a file only when its upload is complete
             with self.filesystem.open_output_stream(str(target)) as stream:
                 stream.write(content)
@@ -81,11 +110,10 @@ class RunFolder:
             self.filesystem.delete_file(self.path(name))
 
     def move(self, name: str, target: str) -> None:
-        # File by file, since object stores cannot rename a folder.
-        if self.filesystem.get_file_info(self.path(name)).is_file:
+        if self.is_file(name) or (self.is_local and self.exists(name)):
             self.filesystem.create_dir(self.path(str(PurePosixPath(target).parent)))
             self.filesystem.move(self.path(name), self.path(target))
             return
-        for child in self.list(name):
+        for child in self.list(name):  # object stores cannot rename a folder
             self.move(child, f"{target}/{PurePosixPath(child).name}")
         self.delete(name)

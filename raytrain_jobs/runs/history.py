@@ -78,4 +78,4 @@ def write_picture(run: RunFolder, folder: str, sample: str, picture: Tensor) -> 
 
 def latest_previews(run: RunFolder) -> list[str]:
     steps = run.list("previews")
-    return [run.path(name) for name in run.list(steps[-1])] if steps else []
+    return run.list(steps[-1]) if steps else []

@@ -1,7 +1,6 @@
 """What a run learns from, as stored in its folder: job.yaml and the list of samples."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from raytrain_jobs.config.job import Job
@@ -66,10 +65,12 @@ def sample_changes(run: RunFolder, samples: SampleNames) -> list[str]:
     return changes
 
 
-def set_aside(folder: Path) -> None:
-    if folder.exists():
-        target = folder.rename(folder.with_name(f"{folder.name}.{unique_stamp()}"))
-        log.warning("The old run is now at %s.", target)
+def set_aside(run: RunFolder) -> None:
+    storage, name = run.split()
+    if run.list():
+        target = f"{name}.{unique_stamp()}"
+        storage.move(name, target)
+        log.warning("The old run is now at %s.", storage.child(target).location)
 
 
 def keep_earlier_results(run: RunFolder) -> None:

@@ -3,9 +3,9 @@
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
@@ -36,13 +36,20 @@ _QUICK_POLL = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}
 _REMINDER_SECONDS = 45
 
 
+@contextmanager
+def ray_for(job: Job) -> Iterator[bool]:
+    """Uses the Ray that this process has joined, or the job's, or a private one. Yields whether it is private."""
+    address = job.run.address or os.environ.get("RAY_ADDRESS") or "local"
+    if ray.is_initialized():
+        yield False
+        return
+    with local_ray(cpus_for_local_ray(job.run)) if address == "local" else existing_ray(address):
+        yield address == "local"
+
+
 def train_on_ray(job: Job, loop: TrainLoop, run: RunFolder, show: Callable[[Event], None]) -> None:
-    address = job.run.address or os.environ.get("RAY_ADDRESS", "local")
-    is_private = not ray.is_initialized() and address == "local"
     with ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.enter_context(local_ray(cpus_for_local_ray(job.run)) if is_private else existing_ray(address))
-        scaling = scaling_config(job.run, is_private)
+        scaling = scaling_config(job.run, is_private=stack.enter_context(ray_for(job)))
         stack.enter_context(environment(_QUICK_POLL))
         stop = stack.enter_context(stop_on_signals())  # after ray.init, which sets a handler of its own
         mailbox = start_mailbox()
@@ -62,6 +69,7 @@ def _trainer(job: Job, loop: TrainLoop, launch: Launch, scaling: ScalingConfig, 
         run_config=RunConfig(
             name=unique_stamp(),
             storage_path=launch.run.path(CHECKPOINTS),
+            storage_filesystem=launch.run.filesystem,
             failure_config=FailureConfig(max_failures=job.run.retries),
             callbacks=[_ControllerLink(launch.mailbox)],
         ),

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
+from raytrain_jobs.runs.folder import RunFolder
 from raytrain_jobs.runs.lock import locked
 from tests.support import assert_same_weights, before_step, checkpoints, history, status, train_until, weights
 from tests.toy import plan_faults
@@ -173,7 +174,10 @@ def test_exact_mode_pins_its_threads(toy_job):
 
 
 def test_a_second_driver_is_refused(toy_job, tmp_path):
-    with locked(tmp_path / "runs" / "toy"), pytest.raises(InputError, match="being trained by another process"):
+    with (
+        locked(RunFolder.at(tmp_path / "runs" / "toy")),
+        pytest.raises(InputError, match="being trained by another process"),
+    ):
         raytrain_jobs.train(toy_job, fresh=True)
 
 
