@@ -1,9 +1,10 @@
+import copy
 import os
 from pathlib import Path
 
 import pytest
 
-from tests.support import REPOSITORY, TINY_JOBS, write_tiny_data
+from tests.support import FAKE_AWS, REPOSITORY, TINY_JOBS, write_tiny_data
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +21,10 @@ def ray_cluster():
     """One local Ray for all tests that train in this process."""
     from raytrain_jobs.runtime.ray_session import environment, local_ray
 
-    with environment({"PYTHONPATH": str(REPOSITORY), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}), local_ray(cpus=3):
+    with (
+        environment(FAKE_AWS | {"PYTHONPATH": str(REPOSITORY), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}),
+        local_ray(cpus=3),
+    ):
         yield
 
 
@@ -42,7 +46,7 @@ def tiny_job(tiny_data, tmp_path):
     """A function from a task's name to a job that trains in-process in seconds."""
 
     def job(name):
-        values = TINY_JOBS[name](str(tiny_data(name)))
+        values = copy.deepcopy(TINY_JOBS[name](str(tiny_data(name))))
         return values | {
             "name": name,
             "run": {"workers": 0, "gpu": False, "cpus": 1, "storage": str(tmp_path / "runs")},

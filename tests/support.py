@@ -17,12 +17,16 @@ from safetensors.torch import load_file
 import raytrain_jobs
 from raytrain_jobs.engine.step import Stepper
 from raytrain_jobs.tasks.counting import demo as counting_demo
+from raytrain_jobs.tasks.rendering import demo as rendering_demo
 from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
+from tests.person import write_person
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "raytrain_jobs"]
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+FAKE_AWS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 def _segmentation_job(root):
@@ -46,7 +50,26 @@ def _counting_job(root):
     }
 
 
-TINY_JOBS = {"counting": _counting_job, "segmentation": _segmentation_job}
+def _rendering_job(model, lr):
+    train = {"steps": 8, "batch_size": 512, "micro_batch_size": 128, "validate_every": 1000}
+    return lambda root: {
+        "task": "rendering",
+        "data": {"root": root},
+        "model": model,
+        "optimizer": {"lr": lr},
+        "train": train,
+    }
+
+
+_BODY = {"voxel_size": 0.06, "widths": [8, 8, 8], "layers": [1, 1, 1], "head_width": 16, "frame_code": 4, "samples": 16}
+TINY_JOBS = {
+    "counting": _counting_job,
+    "segmentation": _segmentation_job,
+    "rendering": _rendering_job({"name": "grid", "resolution": 8, "growth": [[4, 12]]}, 0.3),
+    "nerf": _rendering_job({"name": "nerf", "width": 24, "depth": 6, "samples": 8, "fine_samples": 8}, 0.005),
+    "body": _rendering_job({"name": "neural_body", "skip_empty": True, **_BODY}, 0.01),
+}
+TASKS = ("counting", "rendering", "segmentation")
 
 
 def write_tiny_data(name, root):
@@ -54,6 +77,10 @@ def write_tiny_data(name, root):
         segmentation_demo.write_data(root, train_count=24, val_count=3)
     elif name == "counting":
         counting_demo.write_data(root, train_count=24, val_count=5)
+    elif name == "body":
+        write_person(root)
+    else:
+        rendering_demo.write_data(root, train_count=16, val_count=2, side=32)
 
 
 def weights(run, which="last"):

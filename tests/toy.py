@@ -82,6 +82,16 @@ def happened(job):
     return sorted(path.name.removeprefix("happened-") for path in Path(job["data"]["root"]).glob("happened-*"))
 
 
+def _die_in_next_upload():
+    from ray.train.v2._internal.execution import storage
+
+    def upload_a_part(source, destination, **options):
+        Path(destination, "state.safetensors").write_bytes(Path(source, "state.safetensors").read_bytes()[:100])
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    storage._pyarrow_fs_copy_files = upload_a_part
+
+
 class ToyTask(Task):
     job_type = ToyJob
     headline = Headline("mse", higher_is_better=False)
@@ -126,6 +136,8 @@ class ToyTask(Task):
                 file.write(f"{os.getpid()}\n")
             if kind == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
+            elif kind == "kill_in_save":
+                _die_in_next_upload()
             elif kind == "raise":
                 raise ZeroDivisionError("the toy task divided by zero")
             elif kind == "exhaust":

@@ -1,13 +1,14 @@
 # raytrain-jobs train jobs/counting/shanghaitech-b-cpu.yaml data.root=path/to/part_B
 # ShanghaiTech B with DACE and DM-Count in about 10 minutes on two cores. Scores: docs/results.md.
-# The other heads: model.head=regression, model.head=zip.
+# The other heads: model.head=regression, and model.head=zip loss={}.
 name: shanghaitech-b-cpu
 task: counting
 data:
   root: data/ShanghaiTech/part_B
   augment: {crop: 256, scale: [0.85, 1.25], overshoot: 0.6, blur_probability: 0.0, noise_probability: 0.0}
 model: {backbone: resnet18.a1_in1k, stages: 4, decoder: [64], reduction: 8}
+loss: {ot_weight: 0.02}  # the transport gradient grows as crops get smaller
 optimizer: {name: adamw, lr: 0.001, weight_decay: 0.01}
 schedule: {name: cosine, warmup: 40}
-train: {steps: 900, batch_size: 8, micro_batch_size: 4, validate_every: 225, ema: 0.99}
+train: {steps: 1000, batch_size: 8, micro_batch_size: 4, validate_every: 250, ema: 0.99}
 run: {workers: 2}

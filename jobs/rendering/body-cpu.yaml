@@ -8,8 +8,16 @@ data:
   train_cameras: [0, 2, 4, 6]
   val_frame_step: 1
   boundary_band: 0  # these masks are exact
-model: {name: neural_body, voxel_size: 0.01, widths: [16, 16, 32, 32], head_width: 64, frame_code: 8, samples: 48, skip_empty: true}
-optimizer: {name: adam, lr: 0.003, group_lr: {codes: 0.03}}
-schedule: {name: exponential, unit: step, every: null, gamma: 0.1}
-train: {steps: 2400, batch_size: 1024, micro_batch_size: 512, validate_every: 800}
+model:
+  name: neural_body
+  voxel_size: 0.01
+  widths: [16, 16, 32, 32]
+  layers: [0, 1, 1, 1]
+  head_width: 64
+  frame_code: 8
+  samples: 48
+  skip_empty: true
+optimizer: {name: adam, lr: 0.005, group_lr: {codes: 0.03}}
+schedule: {name: exponential, unit: step, every: null, gamma: 0.05}
+train: {steps: 3600, batch_size: 1024, micro_batch_size: 512, validate_every: 1800}
 run: {workers: 2}

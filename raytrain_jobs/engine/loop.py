@@ -83,6 +83,7 @@ class _Loop:
 
     def adapt_model(self) -> None:
         model, step = self.state.model, self.progress.step
+        self.worker.mark(f"preparing step {step + 1}")
         before = list(model.parameters())
         seed_generators(self.job.seed, Purpose.ADAPT, step, device=self.worker.device)
         self.task.adapt(model, step)

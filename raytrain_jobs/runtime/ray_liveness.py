@@ -14,6 +14,8 @@ from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError, RunError
 from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Mail, seal
 
+_SILENT_SECONDS = 25 * BEAT_SECONDS
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -86,7 +88,7 @@ class Watchdog:
     def culprits(self) -> str:
         found = []
         for rank, (_, doing) in sorted(self._activities.items()):
-            if time.monotonic() - self._heard_at[rank] > self.idle_seconds / 2:
+            if time.monotonic() - self._heard_at[rank] > _SILENT_SECONDS:
                 found.append(f"rank {rank} does not answer")
             elif doing is not None:
                 found.append(f"rank {rank} is stuck {doing}")

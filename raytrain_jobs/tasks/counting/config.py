@@ -19,7 +19,14 @@ from raytrain_jobs.config.section import (
 )
 from raytrain_jobs.vision.config import BackboneSection, ImageJob, SplitDataSection
 
-_UpperEnd = Annotated[Whole | None, BeforeValidator(lambda end: None if end in (math.inf, "inf", "none") else end)]
+
+def _read_end(end: Any) -> Any:
+    if end in (math.inf, "inf", "none"):
+        return None
+    return int(end) if isinstance(end, float) and end.is_integer() else end
+
+
+_UpperEnd = Annotated[Whole | None, BeforeValidator(_read_end)]
 Bins = list[Annotated[list[_UpperEnd], Field(min_length=2, max_length=2)]]
 _TRANSPORT_KEYS = ("ot_weight", "tv_weight", "ot_regularisation", "ot_iterations", "normalised_coordinates")
 

@@ -81,6 +81,8 @@ class NeuralBody(_Field):
     """Of the finest level, in metres."""
     widths: Annotated[list[Count], Field(min_length=2)] = Field(default=[16, 32, 64, 128, 128])
     """Channels of each level; the first is also that of the vertices' codes."""
+    layers: list[Whole] | None = None
+    """Convolutions within each level; by default 2, 2 and then 3."""
     head_width: Annotated[int, Field(ge=2)] = 256
     """Of the density and colour layers."""
     frame_code: Count = 128
@@ -89,6 +91,13 @@ class NeuralBody(_Field):
     """Depths on a ray."""
     skip_empty: bool = False
     """Take space more than about six voxels from all vertices to be empty, without asking the network."""
+
+    @model_validator(mode="after")
+    def _fill_layers(self) -> Self:
+        self.layers = self.layers or [2 if level < 2 else 3 for level in range(len(self.widths))]
+        if len(self.layers) != len(self.widths):
+            raise key_error("layers", f"is {self.layers}; give a number for each of model.widths")
+        return self
 
 
 class Loss(Section):

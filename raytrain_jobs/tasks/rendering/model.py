@@ -46,6 +46,8 @@ class Renderer(nn.Module):
 
 def _build_field(job: RenderingJob, poses: list[Pose]) -> Field:
     if isinstance(job.model, NeuralBody):
-        return NeuralBodyField(job.model, len(poses[0].vertices) if poses else 1, poses[-1].frame + 1 if poses else 1)
+        return NeuralBodyField(
+            job.model, *((poses[0].vertices, poses[-1].frame + 1) if poses else (torch.zeros(1, 3), 1))
+        )
     box, near = torch.tensor(job.data.box), cast(float, job.data.near)
     return VoxelGrid(job.model, box, near) if isinstance(job.model, Grid) else NerfField(job.model, box, near)

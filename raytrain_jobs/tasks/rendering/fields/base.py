@@ -67,5 +67,9 @@ def activate_colour(raw: Tensor) -> Tensor:
 
 
 def relu_layers(*widths: int) -> nn.Sequential:
-    pairs = pairwise(widths)
-    return nn.Sequential(*(layer for inputs, outputs in pairs for layer in (nn.Linear(inputs, outputs), nn.ReLU(True))))
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(widths):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.kaiming_uniform_(linear.weight, nonlinearity="relu")
+        layers.extend([linear, nn.ReLU(inplace=True)])
+    return layers

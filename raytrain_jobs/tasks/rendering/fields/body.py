@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from raytrain_jobs.tasks.rendering.fields.sparse import Level, SparseBlock, buil
 from raytrain_jobs.tasks.rendering.records import Pose, padded_bounds
 
 _MOST_VOXELS = 2**29
+_RADIANS_PER_METRE = 12
 
 
 def voxelise(points: Tensor, bounds: Tensor, voxel_size: float) -> tuple[Tensor, list[int]]:
@@ -57,16 +59,21 @@ class _Posed:
     """Features of every level but the finest."""
 
 
+def _smooth_codes(vertices: Tensor, width: int) -> Tensor:
+    """Random waves over the body. Unrelated codes would look like noise whenever vertices change voxels."""
+    return 0.3 * torch.sin(vertices @ (_RADIANS_PER_METRE * torch.randn(3, width)) + 6.283 * torch.rand(width))
+
+
 class NeuralBodyField(Field):
-    def __init__(self, config: NeuralBody, vertex_count: int, frame_count: int) -> None:
+    def __init__(self, config: NeuralBody, vertices: Tensor, frame_count: int) -> None:
         super().__init__()
         self._config, widths, width = config, config.widths, config.head_width
-        self.vertex_codes = nn.Parameter(torch.randn(vertex_count, widths[0]))
-        self.frame_codes = nn.Parameter(torch.randn(frame_count, config.frame_code))
-        self.strided = nn.ModuleList(map(SparseBlock, widths, widths[1:]))
+        self.vertex_codes = nn.Parameter(_smooth_codes(vertices, widths[0]))
+        self.frame_codes = nn.Parameter(torch.zeros(frame_count, config.frame_code))
+        self.strided = nn.ModuleList(SparseBlock(*pair, strided=True) for pair in pairwise(widths))
         self.within = nn.ModuleList(
-            nn.ModuleList(SparseBlock(channels, channels) for _ in range(2 if level < 2 else 3))
-            for level, channels in enumerate(widths)
+            nn.ModuleList(SparseBlock(channels, channels, strided=False) for _ in range(count))
+            for channels, count in zip(widths, config.layers or [], strict=True)
         )
         self.trunk = relu_layers(sum(widths[1:]), width, width, width)
         self.to_density = nn.Linear(width, 1)

@@ -48,9 +48,14 @@ class SparseConvolution(nn.Linear):
 class SparseBlock(nn.Module):
     """Normalises by the current frame alone, in training and inference."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, strided: bool) -> None:
         super().__init__()
         self.convolution = SparseConvolution(inputs, outputs)
+        # It starts as a blur or as a mix of channels, neither of which minds where the voxels' borders fall.
+        along = torch.tensor([0.5 * strided, 1, 0.5 * strided])
+        taps = torch.einsum("i,j,k->ijk", along, along, along).view(27, 1)
+        mix = nn.init.orthogonal_(torch.empty(outputs, inputs))
+        self.convolution.weight.data.mul_(0.1).add_((taps * mix[:, None]).flatten(1))
         self.norm = nn.BatchNorm1d(outputs, eps=1e-3, track_running_stats=False)
 
     def forward(self, features: Tensor, table: Tensor) -> Tensor:

@@ -1,0 +1,96 @@
+"""The loop on plain Gloo processes, which start far sooner than Ray's workers. tests/runtime has the same on Ray."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import raytrain_jobs
+from raytrain_jobs.config.loading import read_job
+from raytrain_jobs.engine.loop import train
+from raytrain_jobs.engine.opening import open_run, resolve_job
+from raytrain_jobs.runs.folder import RunFolder, unique_stamp
+from raytrain_jobs.runtime.in_process import InProcessWorker
+from raytrain_jobs.tasks import build_task
+from tests.support import TINY_JOBS, assert_same_weights, history, status
+from tests.toy import ToyTask
+
+
+def rank_main(values, rank, world_size, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size, rank)
+    task = build_task(values)
+    run = RunFolder.at(task.job.run.storage).child(task.job.name)
+    worker = InProcessWorker(task.job.run, run, lambda event: None, threading.Event())
+    worker.rank, worker.world_size = rank, world_size
+    train(task, worker, run)
+
+
+@pytest.fixture
+def train_on(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["tests.toy", "tests.support", "raytrain_jobs.tasks.segmentation.task", "torch._dynamo"]
+    )
+
+    def train_on(count, job, *overrides):
+        task = build_task(read_job(job, [f"name=on-{count}", *overrides]))
+        run = RunFolder.at(task.job.run.storage).child(task.job.name)
+        resolve_job(task)
+        open_run(task, run)
+        store = tmp_path / f"store-{unique_stamp()}"
+        ranks = [context.Process(target=rank_main, args=(task.job.model_dump(), r, count, store)) for r in range(count)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+        assert [process.exitcode for process in ranks] == [0] * count
+        return run.location
+
+    return train_on
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("name", TINY_JOBS)
+def test_exact_mode_gives_the_same_bits(train_on, tiny_job, name, count):
+    alone = raytrain_jobs.train(tiny_job(name), "train.exact=true").run
+    assert_same_weights(train_on(count, tiny_job(name), "train.exact=true"), alone)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_uneven_shares_unused_parameters_growth_skips_and_few_validation_samples(train_on, toy_job, count, exact):
+    overrides = (
+        *("train.batch_size=14", "train.micro_batch_size=2", "optimizer={name: sgd, lr: 0.01}", f"train.exact={exact}"),
+        *("data.val_count=2", "data.poisoned=[3]", "model.grow_at=5", "train.ema=0.9"),
+    )
+    alone, shared = raytrain_jobs.train(toy_job, *overrides).run, train_on(count, toy_job, *overrides)
+    assert_same_weights(shared, alone, tolerance=0 if exact else 1e-4)
+    assert status(shared)["skipped_steps"] == status(alone)["skipped_steps"] > 0
+    assert status(shared)["last"]["metrics"]["count"] == 2
+    for split in ("train_epoch", "val"):
+        assert dict(history(shared, split, "mse")) == pytest.approx(dict(history(alone, split, "mse")), rel=1e-4)
+
+
+def test_the_default_mode_resumes_to_the_same_bits_on_the_same_workers(train_on, tiny_job):
+    job, constant = tiny_job("segmentation"), "schedule.name=constant"
+    unbroken = train_on(3, job, constant, "name=unbroken")
+    train_on(3, job, constant, "train.steps=4")
+    assert_same_weights(train_on(3, job, constant), unbroken)
+
+
+class BlindOnOneWorker(ToyTask):
+    def step(self, model, batch):
+        result = super().step(model, batch)
+        if model.training and batch["meta"][0] % 2:  # as when no ray of a micro-batch hits anything
+            result.loss = result.loss.detach()
+        return result
+
+
+def test_a_micro_batch_without_a_gradient_does_not_hang_the_others(train_on, toy_job):
+    overrides = (f"task={__name__}:BlindOnOneWorker", "optimizer={name: sgd, lr: 0.01}")
+    assert_same_weights(train_on(2, toy_job, *overrides), raytrain_jobs.train(toy_job, *overrides).run, tolerance=1e-4)

@@ -1,0 +1,43 @@
+"""A generated figure of balls that turns and moves, in the ZJU-MoCap layout."""
+
+import math
+
+import numpy as np
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from raytrain_jobs.tasks.rendering.demo import BALLS, FIELD_OF_VIEW, looking_at_origin, photograph
+
+SIDE, FRAMES, CAMERAS = 32, 3, 6
+
+
+def balls_at(frame):
+    turn, shift = Rotation.from_rotvec([0, 0, 0.3 * frame]), np.array([0.05 * frame, 0, 0])
+    return [(turn.apply(centre) + shift, radius, colour) for centre, radius, colour in BALLS], turn, shift
+
+
+def write_person(root):
+    poses = [looking_at_origin(2 * math.pi * number / CAMERAS, 0.3) for number in range(CAMERAS)]
+    inverses = [np.linalg.inv(pose @ np.diag([1, -1, -1, 1])) for pose in poses]
+    focal, centre = SIDE / 2 / math.tan(FIELD_OF_VIEW / 2), (SIDE - 1) / 2
+    cameras = {
+        "K": [np.array([[focal, 0, centre], [0, focal, centre], [0, 0, 1]])] * CAMERAS,
+        "R": [inverse[:3, :3] for inverse in inverses],
+        "T": [1000 * inverse[:3, 3:] for inverse in inverses],
+        "D": [np.zeros((5, 1))] * CAMERAS,
+    }
+    sphere = np.random.RandomState(0).normal(size=(150, 3))
+    sphere /= np.linalg.norm(sphere, axis=1, keepdims=True)
+    for folder in ("vertices", "params", *(f"{top}camera{n}" for top in ("", "mask_cihp/") for n in range(CAMERAS))):
+        (root / folder).mkdir(parents=True)
+    for frame in range(FRAMES):
+        balls, turn, shift = balls_at(frame)
+        np.save(root / f"vertices/{frame}.npy", np.vstack([c + r * turn.apply(sphere) for c, r, _ in balls]))
+        np.save(root / f"params/{frame}.npy", {"Rh": turn.as_rotvec()[None], "Th": shift[None]})
+        for number, pose in enumerate(poses):
+            picture = photograph(pose, SIDE, balls)
+            backdrop = Image.new("RGBA", picture.size, (40, 40, 40))
+            Image.alpha_composite(backdrop, picture).convert("RGB").save(root / f"camera{number}/{frame:06d}.png")
+            picture.getchannel("A").point(lambda a: a > 127).save(root / f"mask_cihp/camera{number}/{frame:06d}.png")
+    images = [{"ims": [f"camera{number}/{frame:06d}.png" for number in range(CAMERAS)]} for frame in range(FRAMES)]
+    np.save(root / "annots.npy", {"cams": cameras, "ims": images})

@@ -1,0 +1,133 @@
+"""Real workers and real faults, on the Ray that the tests share."""
+
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+
+import raytrain_jobs
+from raytrain_jobs import InputError, RunError, RunStopped
+from raytrain_jobs.cli import main
+from raytrain_jobs.config.loading import dump_yaml
+from raytrain_jobs.runtime import ray_driver, ray_resources
+from raytrain_jobs.runtime.ray_liveness import Watchdog
+from tests.support import (
+    assert_same_weights,
+    checkpoints,
+    history,
+    needs_no_gpu,
+    status,
+    train_until,
+    wait_for,
+)
+from tests.toy import happened, plan_faults
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+@pytest.mark.parametrize(("name", "workers"), [("counting", 1), ("rendering", 2), ("segmentation", 3)])
+def test_exact_mode_continues_an_in_process_run_to_the_same_bits(tiny_job, name, workers):
+    unbroken = raytrain_jobs.train(tiny_job(name), "train.exact=true", "name=unbroken")
+    train_until(2, tiny_job(name), "train.exact=true")
+    on_ray = raytrain_jobs.train(tiny_job(name), "train.exact=true", f"run.workers={workers}", "run.cpus=auto")
+    assert_same_weights(on_ray.run, unbroken.run)
+    assert on_ray.metrics == pytest.approx(unbroken.metrics, rel=1e-12)
+
+
+def test_killed_workers_restart_by_themselves_also_during_a_save(toy_job, capsys):
+    overrides = ("model.grow_at=6", "run.checkpoint_every=4", "run.log_every=1", "train.exact=true")
+    unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
+    plan_faults(toy_job, ("kill", 7, 1), ("kill_in_save", 8, 0))
+    capsys.readouterr()
+    run = raytrain_jobs.train(toy_job, *overrides, "run.workers=2").run
+    said = capsys.readouterr().err
+    assert happened(toy_job) == ["kill-7", "kill_in_save-8"]
+    assert (said.count("Continuing from step 4 "), said.count("Saved step 8."), said.count("incomplete")) == (2, 1, 1)
+    assert_same_weights(run, unbroken)
+    assert history(run, "train", "loss") == history(unbroken, "train", "loss")
+    assert [int(path.name.split("-")[1]) for path in checkpoints(run)] == [8, 12]
+
+
+def test_ctrl_c_saves_and_a_damaged_ray_index_does_no_harm(toy_job, tmp_path, capsys):
+    overrides = ("train.steps=400", "train.exact=true", "train.validate_every=400")
+    unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
+    plan_faults(toy_job, ("pause", 6, 0))
+
+    def press_ctrl_c():
+        wait_for(lambda: happened(toy_job))
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(2)
+        (tmp_path / "go-6").touch()
+
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
+    with pytest.raises(RunStopped, match="The same command continues"):
+        raytrain_jobs.train(toy_job, *overrides, "run.workers=2")
+    run = tmp_path / "runs" / "toy"
+    assert (status(run)["state"], status(run)["step"]) == ("stopped", 6)
+    assert "TrainController" not in capsys.readouterr().err
+    (index,) = run.glob("checkpoints/*/checkpoint_manager_snapshot.json")
+    index.write_text("")
+    assert_same_weights(raytrain_jobs.train(toy_job, *overrides, "run.workers=1").run, unbroken)
+    assert "Continuing from step 6 " in capsys.readouterr().err
+
+
+def test_a_fault_of_the_job_is_shown_once_and_not_retried(toy_job, tmp_path, capsys):
+    plan_faults(toy_job, ("raise", 3, 1))
+    (tmp_path / "job.yaml").write_text(dump_yaml(toy_job))
+    with pytest.raises(SystemExit, match="1"):
+        main(["train", str(tmp_path / "job.yaml"), "run.workers=2"])
+    said = capsys.readouterr().err
+    assert said.count("ZeroDivisionError: the toy task divided by zero") == 1
+    assert "Traceback" not in said
+    assert len((tmp_path / "happened-raise-3").read_text().split()) == 1
+
+
+def test_a_stuck_worker_is_named(toy_job, monkeypatch, tmp_path):
+    plan_faults(toy_job, ("hang", 3, 1))
+    # The time limit also covers starting the workers, so the test lets time fly only once one hangs.
+    idle = Watchdog.idle_seconds.fget
+    monkeypatch.setattr(Watchdog, "idle_seconds", property(lambda self: idle(self) * (100 if happened(toy_job) else 1)))
+    with pytest.raises(RunError, match=r"run.timeout \(5m\): rank 1 is stuck preparing step 3\. "):
+        raytrain_jobs.train(toy_job, "run.workers=2", "run.timeout=5m")
+    stuck = int((tmp_path / "happened-hang-3").read_text())
+    wait_for(lambda: not psutil.pid_exists(stuck), 30)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sentence"),
+    [
+        (("run.workers=4",), "run.workers is 4, each with 1 CPU, but the cluster can hold 3"),
+        (("run.workers=1", "run.cpus=4"), "each with 4 CPU, but the cluster can hold 0"),
+        pytest.param(("run.workers=1", "run.gpu=true"), "and a GPU.*set run.gpu=false", marks=needs_no_gpu),
+    ],
+)
+def test_what_the_cluster_can_never_give_is_refused_at_once(toy_job, overrides, sentence):
+    with pytest.raises(InputError, match=sentence):
+        raytrain_jobs.train(toy_job, "train.micro_batch_size=2", *overrides)
+
+
+def test_machines_that_an_autoscaler_could_add_are_waited_for_visibly(toy_job, monkeypatch, capsys):
+    config = ClusterConfig(node_group_configs=[NodeGroupConfig(name="large", resources={"CPU": 16}, max_count=2)])
+    monkeypatch.setattr(ray_resources.cluster_state, "get_cluster_config", lambda: config)
+    monkeypatch.setattr(ray_driver, "_REMINDER_SECONDS", 2)
+    with pytest.raises(RunError, match=r"run.timeout \(8s\): the cluster has not given 2 workers"):
+        raytrain_jobs.train(toy_job, "run.workers=2", "run.cpus=16", "run.timeout=8s")
+    assert "Waiting for the cluster to give 2 workers" in capsys.readouterr().err
+
+
+def test_the_drill_exits_1_for_unseeded_random_numbers(toy_job, tmp_path, capsys):
+    (tmp_path / "job.yaml").write_text(dump_yaml(toy_job))
+    with pytest.raises(SystemExit, match="1"):
+        main(["drill", str(tmp_path / "job.yaml"), "data.unseeded=true", "train.micro_batch_size=8"])
+    assert "The weights differ: body.0.weight" in capsys.readouterr().out
+
+
+def test_the_drill_passes_a_built_in_task(tiny_job, tmp_path):
+    result = raytrain_jobs.drill(tiny_job("rendering"))
+    assert (result.identical, result.workers, result.steps) == (True, [2, 1], 12)
+    assert 0 < result.recovery_seconds < 120
+    assert not list((tmp_path / "runs").glob("[!.]*"))

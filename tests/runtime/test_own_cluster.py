@@ -1,0 +1,80 @@
+"""Drivers in processes of their own, each with its own Ray."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import raytrain_jobs
+from raytrain_jobs import InputError
+from raytrain_jobs.config.loading import dump_yaml
+from tests.support import COMMAND, assert_same_weights, clean_environment, wait_for
+from tests.toy import happened, plan_faults
+
+
+def test_the_demo_learns_on_two_workers_without_leaving_the_machine(tmp_path):
+    isolate = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "--"]
+    if not (shutil.which("strace") and shutil.which("unshare")) or subprocess.run([*isolate, "true"]).returncode:
+        pytest.skip("needs strace, iproute2 and the right to make a network namespace")
+    home, trace = tmp_path / "home", tmp_path / "trace"
+    home.mkdir()
+    watch = ["strace", "-f", "--seccomp-bpf", "-yy", "-o", trace, "-e", "trace=connect,listen"]
+    result = subprocess.run(
+        [*isolate, *watch, *COMMAND, "demo", "--json"],
+        cwd=tmp_path,
+        env=clean_environment(HOME=str(home)),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    demo = json.loads(result.stdout)
+    assert demo["metrics"]["miou"] > 0.7 > 0.3 > demo["baseline"]
+    assert "on 2 cpu workers" in result.stderr
+    assert "TrainController" not in result.stderr
+    assert "TrainController" in (tmp_path / "raytrain-demo/runs/segmentation/logs/train.log").read_text()
+
+    calls = trace.read_text()
+    contacted = set(re.findall(r'connect\(.*(?:inet_addr\(|AF_INET6, )"([^"]+)"', calls))
+    listening = set(re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.+?)\]?:\d+\]>", calls))
+    assert contacted
+    assert listening
+    assert contacted | listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert not list(home.iterdir())
+
+
+def test_a_killed_driver_leaves_nothing_running_and_its_run_continues(toy_job, tmp_path, capsys):
+    toy_job["train"] = {"exact": True}
+    unbroken = raytrain_jobs.train(toy_job, "name=unbroken").run
+    plan_faults(toy_job, ("pause", 8, 0))
+    (tmp_path / "job.yaml").write_text(dump_yaml(toy_job))
+    command = [*COMMAND, "train", tmp_path / "job.yaml", "run.workers=2", "run.checkpoint_every=3"]
+    said = tmp_path / "said"
+    with said.open("w") as errors, subprocess.Popen(command, env=clean_environment(), stderr=errors) as driver:
+        try:
+            wait_for(lambda: "Saved step 6." in said.read_text() and happened(toy_job))
+            with pytest.raises(InputError, match="being trained by another process"):
+                raytrain_jobs.train(toy_job)
+            started = psutil.Process(driver.pid).children(recursive=True)
+        finally:
+            driver.kill()
+    wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started), 90)
+    capsys.readouterr()
+    assert_same_weights(raytrain_jobs.train(toy_job).run, unbroken)
+    assert "Continuing from step 6 " in capsys.readouterr().err
+
+
+def test_a_preempted_node_causes_a_save_and_the_run_goes_on_without_it(toy_job, tmp_path):
+    toy_job["train"] = {"exact": True}
+    unbroken = raytrain_jobs.train(toy_job, "name=unbroken").run
+    plan_faults(toy_job, ("pause", 5, 0), ("pause", 8, 0))
+    driver = [sys.executable, "-m", "tests.runtime.two_nodes", json.dumps(toy_job)]
+    result = subprocess.run(driver, env=clean_environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "node-removed" in happened(toy_job)
+    story = r"(?s)on 2 cpu workers.*about to be taken away.*Saved step 5\..*from step 5 of 12 steps on 1 cpu worker"
+    assert re.search(story, result.stderr), result.stderr
+    assert_same_weights(tmp_path / "runs" / "toy", unbroken)

@@ -1,0 +1,47 @@
+"""Run by test_own_cluster.py in a process of its own: a driver on a cluster that loses one of its two nodes."""
+
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+import ray
+from ray.cluster_utils import Cluster
+from ray.core.generated import autoscaler_pb2
+
+import raytrain_jobs
+from raytrain_jobs.runtime.ray_session import environment, private_settings
+from tests.support import checkpoints, wait_for
+from tests.toy import happened
+
+
+def take_node_away(cluster, node, job):
+    """As a cloud takes a spot machine: notice first, and then it is gone."""
+    root = Path(job["data"]["root"])
+    wait_for(lambda: happened(job) == ["pause-5"], 200)
+    preemption = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
+    deadline = int(time.time() + 20) * 1000
+    ray._raylet.GcsClient(address=cluster.gcs_address).drain_node(node.node_id, preemption, "a test", deadline)
+    time.sleep(4)
+    (root / "go-5").touch()
+    wait_for(lambda: "pause-8" in happened(job) and checkpoints(root / "runs" / "toy"))
+    cluster.remove_node(node, allow_graceful=False)
+    (root / "happened-node-removed").touch()
+    (root / "go-8").touch()
+
+
+def main(job):
+    with private_settings() as daemons, environment({"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5"}):
+        with environment(daemons):
+            cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
+            node = cluster.add_node(num_cpus=1)
+        try:
+            threading.Thread(target=take_node_away, args=(cluster, node, job), daemon=True).start()
+            raytrain_jobs.train(job, f"run.address={cluster.address}", "run.workers=[1, 2]")
+        finally:
+            cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
