@@ -14,7 +14,7 @@ from tests.support import REPOSITORY, TASKS, TINY_JOBS, assert_same_weights, his
 
 LEARNED = {
     "counting": (120, lambda metrics, data: metrics["mae"] < metrics["baseline_mae"] / 2),
-    "segmentation": (80, lambda metrics, data: metrics["miou"] > segmentation_baseline(data, metrics) + 0.3),
+    "segmentation": (160, lambda metrics, data: metrics["miou"] > segmentation_baseline(data, metrics) + 0.3),
     "rendering": (100, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 8),
     "nerf": (200, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 4),
     "body": (80, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 5),

@@ -33,7 +33,10 @@ def test_real_blender_scene(shared):
     task = resolved(shared / "data/lego", scale=0.5)
     assert [len(task.scoring_samples(split).names) for split in ("train", "val", "test")] == [100, 4, 10]
     assert (task.job.data.box, task.job.data.near) == ([[-1.5] * 3, [1.5] * 3], 2)
-    assert blank_psnr(task, "test") == pytest.approx(9.7, abs=0.1)
+    images = [Image.open(path) for path in (shared / "data/lego/test").iterdir()]
+    on_white = [Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).reduce(2) for image in images]
+    expected = np.mean([-10 * np.log10(np.mean((np.array(image)[..., :3] / 255 - 1) ** 2)) for image in on_white])
+    assert blank_psnr(task, "test") == pytest.approx(expected, abs=0.02)
 
 
 def test_real_capture_warns_of_missing_images(shared, caplog):

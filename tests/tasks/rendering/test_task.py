@@ -36,7 +36,7 @@ def distance_from(balls, points):
 
 def test_the_grid_grew_and_keeps_values_only_near_surfaces(scene):
     stored = weights(scene.run)
-    assert stored["field.voxel"] < 3 / 28
+    assert stored["field.active"].numel() > 28**3
     assert len(stored["field.colours"]) - 1 == stored["field.active"].sum() < 0.7 * stored["field.active"].numel()
     assert stored["field.occupied"].sum() < stored["field.active"].sum()
 
