@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 import raytrain_jobs
+from raytrain_jobs.engine.loop import _Loop
 from raytrain_jobs.engine.step import Stepper
 from raytrain_jobs.tasks.counting import demo as counting_demo
 from raytrain_jobs.tasks.rendering import demo as rendering_demo
@@ -120,7 +121,14 @@ def before_step(step, action):
 
 def train_until(step, job, *overrides):
     """Trains in-process, and presses Ctrl-C so that `step` is the last one."""
-    with before_step(step - 1, lambda: os.kill(os.getpid(), signal.SIGINT)), pytest.raises(raytrain_jobs.RunStopped):
+    decide = _Loop.decide
+
+    def interrupted(self):
+        if self.progress.step + 1 == step:
+            os.kill(os.getpid(), signal.SIGINT)
+        return decide(self)
+
+    with patch.object(_Loop, "decide", interrupted), pytest.raises(raytrain_jobs.RunStopped):
         raytrain_jobs.train(job, *overrides)
 
 

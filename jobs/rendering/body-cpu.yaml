@@ -16,6 +16,7 @@ model:
   head_width: 64
   frame_code: 8
   samples: 48
+  view_dependent: false  # the figure is unlit
   skip_empty: true
 optimizer: {name: adam, lr: 0.005, group_lr: {codes: 0.03}}
 schedule: {name: exponential, unit: step, every: null, gamma: 0.05}

@@ -16,7 +16,7 @@ def eval(run: str, /, *overrides: str, split: str = "val", weights: str = "best"
     Args:
         run: The run folder.
         overrides: Where the data is and how inference runs, as key=value: data.root=other.
-        split: train, val or test.
+        split: train, val, test or all.
         weights: best or last.
     """
     run_and_print(lambda: raytrain_jobs.eval(run, *overrides, split=split, weights=weights), _describe, json)

@@ -24,6 +24,8 @@ def train(job: str, /, *overrides: str, fresh: bool = False, take_over: bool = F
 
 def _describe(console: Console, result: "TrainResult") -> None:
     console.print(f"Finished at step {result.step}: {named_numbers(result.metrics)}")
+    if result.skipped_steps:
+        console.print(f"{result.skipped_steps} steps were skipped for a non-finite loss or gradient.", style="yellow")
     if result.best_step not in (None, result.step):
         console.print(f"Best at step {result.best_step}: {named_numbers(result.best_metrics)}")
     console.print(printable(f"Run folder: {result.run}"))

@@ -1,5 +1,6 @@
 import logging
 import os
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from raytrain_jobs.console.messages import progress_console
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.engine.evaluation import Evaluator
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.runs.folder import unique_stamp
 from raytrain_jobs.runs.history import write_picture
 from raytrain_jobs.runs.tables import csv_bytes
 
@@ -39,11 +41,11 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
     Args:
         run: The run folder.
         overrides: `key=value` changes: where the data is, and how inference runs.
-        split: train, val or test.
+        split: train, val, test or all.
         weights: best or last.
     """
-    if split not in ("train", "val", "test"):
-        raise InputError(f"split is {split!r}, but must be train, val or test.")
+    if split not in ("train", "val", "test", "all"):
+        raise InputError(f"split is {split!r}, but must be train, val, test or all.")
     with (
         progress_console() as console,
         trained_model(run, weights, overrides, ("data.root", "data.format")) as trained,
@@ -52,12 +54,14 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
         task, evaluator, results = trained.task, Evaluator(), f"eval/{split}-{weights}"
         require_data_folder(task.job)
         samples = task.scoring_samples(split)
-        trained.run.delete(results)
+        if changes := sorted(override for override in overrides if not override.startswith("run.")):
+            results += f"-{zlib.crc32(repr(changes).encode()):08x}"  # other data must not replace the run's own scores
+        staging = f"eval/.{unique_stamp()}"
 
         def score(into: Evaluator, index: int, with_picture: bool) -> None:
             into.feed(task, trained.model, samples, index, with_picture)
             if with_picture:
-                write_picture(trained.run, results, samples.names[index], into.pictures.pop(index))
+                write_picture(trained.run, staging, samples.names[index], into.pictures.pop(index))
 
         for index in counted(range(len(samples.names)), "Scoring", console):
             score(evaluator, index, task.pictures_every_scored_sample)
@@ -65,7 +69,9 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
         for index in () if task.pictures_every_scored_sample else worst:
             score(Evaluator(), index, with_picture=True)
         rows = [{"sample": name, **evaluator.scores[index]} for index, name in enumerate(samples.names)]
-        trained.run.write(f"{results}/scores.csv", csv_bytes(rows))
+        trained.run.write(f"{staging}/scores.csv", csv_bytes(rows))
+        trained.run.delete(results)
+        trained.run.move(staging, results)
         summary = evaluator.summarise(task)
         if summary.warning:
             log.warning("%s", summary.warning)

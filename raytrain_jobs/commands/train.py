@@ -11,6 +11,7 @@ from rich.console import Console
 from raytrain_jobs.config.loading import JobSource, read_job
 from raytrain_jobs.console.messages import LOG_FILE, log_file, progress_console
 from raytrain_jobs.console.progress import TrainingDisplay
+from raytrain_jobs.console.tables import printable
 from raytrain_jobs.engine.events import Event
 from raytrain_jobs.engine.opening import open_run, resolve_job
 from raytrain_jobs.engine.plan import check_worker_count
@@ -35,6 +36,7 @@ class TrainResult:
     run: Path | str
     """A path, or for object storage a URI."""
     step: int
+    skipped_steps: int
     metrics: dict[str, float]
     """Of the last validation."""
     best_step: int | None
@@ -54,7 +56,8 @@ def train(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool 
     """
     with progress_console() as console:
         task = build_task(read_job(job, overrides))
-        for workers in task.job.run.worker_range:
+        least, most = task.job.run.worker_range
+        for workers in range(most, least - 1, -1):
             check_worker_count(task.job, workers)
         resolve_job(task)
         return train_task(task, console, fresh, take_over)
@@ -100,7 +103,7 @@ def _run(task: Task, run: RunFolder, console: Console, taken_over: threading.Eve
     except (InputError, RunError) as error:
         if not taken_over.is_set():
             with contextlib.suppress(OSError):  # the disk may be what failed
-                update_status(run, state="failed", error=str(error))
+                update_status(run, state="failed", error=printable(str(error)))
             if isinstance(error, RunError):
                 error.add_note(f"Details are in {run.child(LOG_FILE).location}.")
         raise
@@ -122,6 +125,7 @@ def _result(task: Task, run: RunFolder) -> TrainResult:
     return TrainResult(
         run=run.location,
         step=status.step,
+        skipped_steps=status.skipped_steps,
         metrics=status.last.metrics if status.last else {},
         best_step=status.best.step if status.best else None,
         best_metrics=status.best.metrics if status.best else {},

@@ -18,6 +18,7 @@ from raytrain_jobs.errors import InputError
 from raytrain_jobs.runs.folder import RunFolder
 from raytrain_jobs.runs.recipe import stored_data_root
 from raytrain_jobs.runs.weights import read_weights
+from raytrain_jobs.runtime.faults import explain_fault
 from raytrain_jobs.tasks import build_task
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,10 @@ def trained_model(
     with restored_generators(device), torch_threads(local_cores() if settings.cpus == "auto" else settings.cpus):
         model = task.build_model(first_start=False)
         model.load_state_dict(weights.tensors)
-        yield Trained(run, task, model.to(device).requires_grad_(False).eval(), weights.scores.step)
+        try:
+            yield Trained(run, task, model.to(device).requires_grad_(False).eval(), weights.scores.step)
+        except (RuntimeError, MemoryError) as error:
+            raise explain_fault(error, task.job) from error
 
 
 @contextmanager

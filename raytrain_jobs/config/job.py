@@ -144,6 +144,8 @@ class Job(Section):
             self.train.micro_batch_size = largest_divisor(self.train.batch_size, self.default_micro_batch_size)
         if re.search(r"^\.|[/\\\x00-\x1f]", self.name) or len(self.name.encode()) > 200:
             raise key_error("name", f"is {self.name!r}; use a short folder name with no slash and no leading dot")
+        if (floor := getattr(self.schedule, "min_lr", 0)) > self.optimizer.lr:
+            raise key_error("schedule.min_lr", f"is {floor}, above optimizer.lr ({self.optimizer.lr}); lower it")
         groups = self.trained_groups()
         for group in self.optimizer.group_lr.keys() - set(groups):
             raise key_error(f"optimizer.group_lr.{group}", f"is no group that this job trains; use {', '.join(groups)}")

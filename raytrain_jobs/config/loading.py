@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,8 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 _LENGTH_KEYS = {"epochs", "steps"}
 # Their overrides are never read as YAML: `name=007` and `data.root=a #1` mean what they say.
 _TEXT_KEYS = {"name", "data.root", "run.storage"}
+# A web page gives no-break spaces where YAML needs real ones.
+_PASTED_SPACES = re.compile(r"^[ \u00a0]+|(?<=[:,])\u00a0", re.MULTILINE)
 
 
 class _DatesAsText(SafeConstructor):
@@ -36,7 +39,7 @@ def parse_yaml(text: str, source: str) -> Any:
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _DatesAsText
     try:
-        return reader.load(text.replace("\u00a0", " "))  # as pasted from a web page
+        return reader.load(_PASTED_SPACES.sub(lambda match: " " * len(match[0]), text))
     except (YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]

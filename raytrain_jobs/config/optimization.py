@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from raytrain_jobs.config.section import Count, NonNegative, Positive, Section, Whole
+from raytrain_jobs.config.section import Count, NonNegative, Positive, Section, Whole, key_error
 
 _BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
@@ -46,6 +46,8 @@ class _Schedule(Section):
     def _check_warmup(self) -> Self:
         if self.warmup == 0:
             self.refuse_unused("warmup_lr", because="without schedule.warmup")
+        elif self.unit == "epoch" and not self.warmup_lr:
+            raise key_error("warmup_lr", "is 0, at which the whole first epoch would learn nothing; set a small rate")
         return self
 
 

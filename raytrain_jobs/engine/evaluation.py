@@ -67,16 +67,20 @@ class Evaluator:
         return sorted(scored, key=lambda index: -math.inf if math.isnan(scored[index]) else scored[index])
 
 
-def validate(task: Task, model: nn.Module, worker: Worker) -> tuple[Summary, dict[str, Tensor]]:
-    """The validation split's summary and preview pictures, the same on every worker."""
+def validate(task: Task, model: nn.Module, worker: Worker) -> tuple[Summary, dict[str, Tensor]] | None:
+    """The validation split's summary and preview pictures, the same on every worker. None if told to stop."""
     samples = task.scoring_samples("val")
     previews = preview_indices(task.job.run.previews, samples.names)
     evaluator = Evaluator()
     model.eval()
     for index in share(len(samples.names), worker.rank, worker.world_size):
+        if worker.should_stop():
+            break
         worker.mark(f"validating {samples.names[index]}")
         evaluator.feed(task, model, samples, index, with_picture=index in previews)
     whole = reduce(Evaluator.merged, worker.gather(evaluator))
+    if len(whole.scores) < len(samples.names):
+        return None
     return whole.summarise(task), {samples.names[index]: picture for index, picture in whole.pictures.items()}
 
 

@@ -45,4 +45,9 @@ class Notice:
     text: str
 
 
-Event = Started | Stepped | Validated | Saved | Notice
+@dataclass(frozen=True)
+class Waiting:
+    """Nothing new. It lets the watcher end the run between other events."""
+
+
+Event = Waiting | Started | Stepped | Validated | Saved | Notice

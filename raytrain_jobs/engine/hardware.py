@@ -4,8 +4,10 @@ import os
 import platform
 import resource
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -67,13 +69,23 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def deterministic_kernels() -> Iterator[None]:
-    """Torch warns about each operation that has no deterministic kernel."""
+def deterministic_kernels(tell: Callable[[str], None]) -> Iterator[None]:
+    """Passes on, once each, torch's warnings about operations that have no deterministic kernel."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     was_on = torch.are_deterministic_algorithms_enabled()
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    show, tell_once = warnings.showwarning, cache(tell)
+
+    def show_or_tell(message: Warning | str, *place: Any, **options: Any) -> None:
+        if "deterministic" in str(message):
+            tell_once(f"train.exact cannot hold: {str(message).partition(', but')[0]}.")
+        else:
+            show(message, *place, **options)
+
     torch.use_deterministic_algorithms(True, warn_only=True)
+    warnings.showwarning = show_or_tell
     try:
         yield
     finally:
+        warnings.showwarning = show
         torch.use_deterministic_algorithms(was_on, warn_only=was_warn_only)

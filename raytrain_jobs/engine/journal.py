@@ -78,6 +78,7 @@ class Journal:
             self._run,
             state=state,
             step=progress.step,
+            total_steps=self._plan.total_steps,
             stopped_early=progress.stopped_early,
             skipped_steps=progress.step - progress.updates,
             best=self._best,

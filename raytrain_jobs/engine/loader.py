@@ -1,5 +1,6 @@
 """Loads a worker's micro-batches from any step on, replaying nothing."""
 
+import signal
 from collections.abc import Generator
 from contextlib import nullcontext
 from typing import Any
@@ -32,6 +33,12 @@ class _MicroBatches(Dataset):
             return self._task.collate(samples)
 
 
+def _leave_signals_to_the_loop(number: int) -> None:
+    """Schedulers signal the whole process group, and the loop needs one more batch before it saves."""
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
+
+
 def _unchanged(batch: Any) -> Any:
     return batch
 
@@ -48,6 +55,7 @@ def load_micro_batches(task: Task, plan: Plan, worker: Worker, first_step: int) 
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=processes,
+        worker_init_fn=_leave_signals_to_the_loop,
         pin_memory=on_gpu,
         multiprocessing_context="fork" if processes else None,
     )

@@ -14,11 +14,12 @@ from raytrain_jobs.engine.hardware import deterministic_kernels, torch_threads
 from raytrain_jobs.engine.journal import WINDOW_STEPS, Journal
 from raytrain_jobs.engine.loader import load_micro_batches
 from raytrain_jobs.engine.norm import start_training_mode
+from raytrain_jobs.engine.opening import require_same_samples
 from raytrain_jobs.engine.plan import Plan
 from raytrain_jobs.engine.schedules import learning_rate
 from raytrain_jobs.engine.seeding import Purpose, restored_generators, seed_generators
 from raytrain_jobs.engine.startup import settle_hardware, starting_state
-from raytrain_jobs.engine.step import Signals, StepOutcome, Stepper
+from raytrain_jobs.engine.step import Signals, Stepper
 from raytrain_jobs.engine.task import Batch, Task
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import RunError, name_some
@@ -28,15 +29,17 @@ from raytrain_jobs.runs.status import Scores
 
 MAX_FAULTS_IN_A_ROW = 10
 _PREEMPTION_POLL_SECONDS = 2.0
+_ANEW = " (a changed job needs --fresh or another name)."
 
 
 def train(task: Task, worker: Worker, run: RunFolder) -> None:
     """Trains a resolved job in a run folder that `open_run` has prepared."""
+    require_same_samples(task, run)
     with ExitStack() as stack:
         stack.enter_context(restored_generators(worker.device))
         stack.enter_context(torch_threads(settle_hardware(task, worker, run)))
         if task.job.train.exact:
-            stack.enter_context(deterministic_kernels())
+            stack.enter_context(deterministic_kernels(lambda text: worker.emit(Notice(text))))
         loop = _Loop(task, worker, run)
         if loop.journal:
             stack.enter_context(closing(loop.journal.history))
@@ -55,29 +58,28 @@ class _Loop:
         self.saved_at = self.asked_at = time.monotonic()
 
     @property
+    def took_last_step(self) -> bool:
+        return self.progress.step >= self.plan.total_steps
+
+    @property
     def finished(self) -> bool:
-        return self.progress.step >= self.plan.total_steps or self.progress.stopped_early
+        return (self.took_last_step or self.progress.stopped_early) and not self.progress.validation_due
 
     def run(self, batches: Iterator[Batch]) -> None:
         worker, plan, job = self.worker, self.plan, self.job
         worker.emit(
             Started(self.progress.step, plan.total_steps, worker.world_size, worker.device.type, job.train.precision)
         )
-        told_to_stop = False
-        while not (self.finished or told_to_stop):
-            self.adapt_model()
-            signals = self.step(batches).signals
-            step, told_to_stop = self.progress.step, signals.stop
-            if step % plan.steps_per_epoch == 0:
-                self.end_epoch()
-            validated = step % (job.train.validate_every or plan.steps_per_epoch) == 0 or self.finished
-            if validated:
-                self.validate()
+        stopped = False
+        while not (self.finished or stopped):
+            signals = Signals() if self.progress.validation_due else self.step(batches)
             preempted = signals.ask_about_preemption and worker.is_preempted()
-            if signals.save or told_to_stop or preempted or self.finished:
+            # A validation can outlast a grace period, so it is left for the next start.
+            validated = self.progress.validation_due and not (signals.stop or preempted) and self.validate()
+            stopped = signals.stop or (self.progress.validation_due and not preempted)
+            if signals.save or stopped or preempted or self.finished or (validated and not worker.manages_checkpoints):
                 self.save()
             elif validated:
-                worker.report(self.reported_metrics(), None, None)
                 self.record("running")
         self.record("finished" if self.finished else "stopped")
 
@@ -92,7 +94,8 @@ class _Loop:
             self.state.follow_new_parameters()
             self.stepper = Stepper(self.task, self.state, self.worker)
 
-    def step(self, batches: Iterator[Batch]) -> StepOutcome:
+    def step(self, batches: Iterator[Batch]) -> Signals:
+        self.adapt_model()
         progress, started = self.progress, time.perf_counter()
         lr = learning_rate(self.plan, progress.step)
         outcome = self.stepper.take(batches, lr, self.decide() if self.worker.rank == 0 else Signals())
@@ -106,11 +109,15 @@ class _Loop:
         elif outcome.faulty_micro_batches:
             self.count_fault(outcome.faulty_micro_batches)
         progress.step += 1
-        ends_interval = progress.step % self.job.run.log_every == 0 or self.finished
+        ends_interval = progress.step % self.job.run.log_every == 0 or self.took_last_step
         means = progress.interval_losses.take() if ends_interval else None
         if self.journal:
             self.journal.stepped(outcome, lr, time.perf_counter() - started, means)
-        return outcome
+        if progress.step % self.plan.steps_per_epoch == 0:
+            self.end_epoch()
+        every = self.job.train.validate_every or self.plan.steps_per_epoch
+        progress.validation_due = progress.step % every == 0 or self.took_last_step
+        return outcome.signals
 
     def decide(self) -> Signals:
         now, every = time.monotonic(), self.job.run.checkpoint_every
@@ -130,7 +137,7 @@ class _Loop:
         if self.progress.faults_in_a_row >= min(MAX_FAULTS_IN_A_ROW, self.plan.total_steps):
             raise RunError(
                 f"{self.progress.faults_in_a_row} steps in a row were skipped, the last for {fault}. "
-                "Check those samples, lower optimizer.lr, or set train.precision=fp32."
+                f"Check those samples, lower optimizer.lr, or set train.precision=fp32{_ANEW}"
             )
         self.worker.emit(Notice(f"Skipped {fault}."))
 
@@ -140,10 +147,14 @@ class _Loop:
         if self.journal and totals:
             self.journal.history.add(self.progress.step, "train_epoch", self.task.summarise(totals).metrics | losses)
 
-    def validate(self) -> None:
+    def validate(self) -> bool:
+        """Returns False if a request to stop cut it short."""
         progress, headline, patience = self.progress, self.task.headline, self.job.train.early_stopping
-        summary, pictures = validate(self.task, self.state.scored_model, self.worker)
+        result = validate(self.task, self.state.scored_model, self.worker)
         start_training_mode(self.state.model)
+        if result is None:
+            return False
+        (summary, pictures), progress.validation_due = result, False
         progress.last = Scores(step=progress.step, metrics=summary.metrics)
         score = summary.metrics[headline.name]
         if math.isfinite(score) and headline.beats(score, progress.best_score):
@@ -153,11 +164,16 @@ class _Loop:
         progress.stopped_early = bool(patience and progress.validations_since_best >= patience)
         if self.journal:
             self.journal.validated(summary, pictures)
+        return True
 
     def save(self) -> None:
         totals = gather_totals(self.state.epoch_totals, self.worker)
         name = self.worker.from_rank_zero(new_checkpoint_name(self.progress.step))
         self.worker.mark(f"saving step {self.progress.step}")
+        if not all(value.isfinite().all() for value in self.state.model.state_dict().values()):
+            raise RunError(
+                f"The weights overflowed by step {self.progress.step}, and are not saved; lower optimizer.lr{_ANEW}"
+            )
         with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
             if self.journal:
                 self.journal.history.flush()
@@ -167,12 +183,12 @@ class _Loop:
         self.saved_at = time.monotonic()
         self.record("running")
         self.worker.emit(Saved(self.progress.step))
-        if self.journal and self.worker.prunes_checkpoints:
+        if self.journal and self.worker.manages_checkpoints and not self.progress.faults_in_a_row:
             prune_checkpoints(self.folder, self.job.run.keep_checkpoints)
 
     def reported_metrics(self) -> dict[str, float]:
         last = self.progress.last
-        return {**(last.metrics if last else {}), "step": self.progress.step}
+        return {**(last.metrics if last and last.step == self.progress.step else {}), "step": self.progress.step}
 
     def record(self, state: str) -> None:
         if self.journal:

@@ -29,8 +29,7 @@ def resolve_job(task: Task) -> None:
 
 def open_run(task: Task, run: RunFolder) -> bool:
     """Records a resolved job in its run folder. Returns whether there is anything left to train."""
-    job, plan = task.job, Plan.of(task)
-    samples = {"train": list(task.training_samples().names), "val": list(task.scoring_samples("val").names)}
+    job, plan, samples = task.job, Plan.of(task), _sample_names(task)
     status = read_status(run) if run.exists(STATUS_FILE) else None
     has_checkpoint = status is not None and newest_checkpoint(run)[0] is not None
     if status is not None and (has_checkpoint or status.state == "finished"):
@@ -39,11 +38,21 @@ def open_run(task: Task, run: RunFolder) -> bool:
             return False
     if status is None or not has_checkpoint:
         recipe.keep_earlier_results(run)
-        status = Status(task=job.task)
-    write_status(run, status.model_copy(update={"state": "running", "total_steps": plan.total_steps, "error": None}))
+        status = Status(task=job.task, total_steps=plan.total_steps)
+    write_status(run, status.model_copy(update={"state": "running", "error": None}))
     recipe.write_job(run, job)
     recipe.write_samples(run, samples)
     return True
+
+
+def require_same_samples(task: Task, run: RunFolder) -> None:
+    """A worker lists the data for itself, perhaps hours after the driver, or on a node with another copy."""
+    if changes := recipe.sample_changes(run, _sample_names(task)):
+        raise _refusal(run, changes)
+
+
+def _sample_names(task: Task) -> recipe.SampleNames:
+    return {"train": list(task.training_samples().names), "val": list(task.scoring_samples("val").names)}
 
 
 def _require_same_recipe(task: Task, run: RunFolder, status: Status, samples: recipe.SampleNames) -> None:
@@ -54,6 +63,7 @@ def _require_same_recipe(task: Task, run: RunFolder, status: Status, samples: re
     if job.train.precision == "auto":
         job.train.precision = before.train.precision
     changes = recipe.job_changes(before, job) + recipe.sample_changes(run, samples)
+    before.train.steps = status.total_steps  # a length that was asked for but never trained towards does not bind
     old_plan = Plan(before, plan.sample_count, plan.samples_per_micro_batch)
     if not changes and plan.total_steps < old_plan.total_steps:
         changes = [f"its length was {old_plan.total_steps} steps and is now {plan.total_steps}; it may only grow"]

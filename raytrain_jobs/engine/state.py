@@ -37,6 +37,7 @@ class Progress(BaseModel):
     recent_losses: list[dict[str, float]] = Field(default_factory=list)
     interval_losses: Means = Field(default_factory=Means)
     epoch_losses: Means = Field(default_factory=Means)
+    validation_due: bool = False
     last: Scores | None = None
     best_score: float | None = None
     validations_since_best: int = 0

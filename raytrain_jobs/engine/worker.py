@@ -19,7 +19,8 @@ class Worker(ABC):
     world_size: int = 1
     device: torch.device
     cpus: int
-    prunes_checkpoints: bool = True
+    manages_checkpoints: bool = True
+    """False where Ray picks the checkpoints to keep by their scores, so each validation needs one."""
     activity: tuple[int, str | None] = (0, "starting")
     """A count of marks, and what the worker is doing; None while it waits for the others."""
 
@@ -27,7 +28,7 @@ class Worker(ABC):
     def emit(self, event: Event) -> None: ...
 
     @abstractmethod
-    def report(self, metrics: dict[str, float], checkpoint_name: str | None, files: Path | None) -> None:
+    def report(self, metrics: dict[str, float], checkpoint_name: str, files: Path | None) -> None:
         """Called by all workers together; rank 0 has the files. Returns once they are stored."""
 
     @abstractmethod

@@ -99,6 +99,12 @@ class RunFolder:
         finally:
             partial.unlink(missing_ok=True)
 
+    def sync(self) -> None:
+        """Makes the files that someone else wrote here survive a power cut."""
+        for name in self.list() if self.is_local else ():
+            with Path(self.path(name)).open("rb") as stream:
+                os.fsync(stream.fileno())
+
     def write_json(self, name: str, values: Any) -> None:
         self.write(name, json.dumps(values, indent=2).encode() + b"\n")
 

@@ -58,7 +58,8 @@ class History:
         if self._rows:
             part = io.BytesIO()
             pq.write_table(pa.Table.from_pylist(self._rows, _SCHEMA), part)
-            self._run.write(f"metrics/step-{self._rows[-1]['step']:08d}.parquet", part.getvalue())
+            last = self._rows[-1]  # a validation that is repeated replaces its own part
+            self._run.write(f"metrics/step-{last['step']:08d}-{last['split']}.parquet", part.getvalue())
             self._rows = []
         self._board.flush()
 

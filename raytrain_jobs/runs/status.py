@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.runs.folder import RunFolder
@@ -12,6 +12,8 @@ STATUS_FILE = "run.json"
 
 
 class Scores(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")  # JSON has no NaN
+
     step: int
     metrics: dict[str, float]
 
@@ -49,7 +51,7 @@ def read_status(run: RunFolder) -> Status:
 
 
 def write_status(run: RunFolder, status: Status) -> None:
-    run.write_json(STATUS_FILE, status.model_dump())
+    run.write(STATUS_FILE, status.model_dump_json(indent=2).encode() + b"\n")
 
 
 def update_status(run: RunFolder, **changes: Any) -> None:

@@ -28,7 +28,7 @@ def write_weights(run: RunFolder, which: str, weights: Weights) -> None:
     metadata = {
         "raytrain_jobs_format": str(FORMAT),
         "job": json.dumps(weights.job),
-        "scores": json.dumps(weights.scores.model_dump()),
+        "scores": weights.scores.model_dump_json(),
     }
     run.write(weights_file(which), safetensors.torch.save(weights.tensors, metadata))
 

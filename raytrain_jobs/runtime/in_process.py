@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raytrain_jobs.config.job import RunSection
-from raytrain_jobs.engine.events import Event
+from raytrain_jobs.engine.events import Event, Waiting
 from raytrain_jobs.engine.hardware import local_cores, local_device
 from raytrain_jobs.engine.loop import train
 from raytrain_jobs.engine.task import Task
@@ -28,11 +28,12 @@ class InProcessWorker(Worker):
     def emit(self, event: Event) -> None:
         self._show(event)
 
-    def report(self, metrics: dict[str, float], checkpoint_name: str | None, files: Path | None) -> None:
+    def report(self, metrics: dict[str, float], checkpoint_name: str, files: Path | None) -> None:
         for file in files.iterdir() if files else ():
             self._run.write(f"{CHECKPOINTS}/{self._start}/{checkpoint_name}/{file.name}", file.read_bytes())
 
     def should_stop(self) -> bool:
+        self._show(Waiting())
         return self._stop.is_set()
 
 

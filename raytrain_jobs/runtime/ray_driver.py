@@ -15,7 +15,7 @@ from ray.train.v2._internal.execution.callback import ControllerCallback
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.engine.events import Event, Notice, Started
+from raytrain_jobs.engine.events import Event, Notice, Started, Waiting
 from raytrain_jobs.errors import RunError
 from raytrain_jobs.runs.checkpoints import CHECKPOINTS
 from raytrain_jobs.runs.folder import RunFolder, unique_stamp
@@ -47,8 +47,17 @@ def ray_for(job: Job) -> Iterator[bool]:
         yield address == "local"
 
 
+@contextmanager
+def _ray_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        log.debug("Ray failed.", exc_info=True)
+        raise RunError(f"Ray itself failed ({type(error).__name__}). The same command continues the run.") from error
+
+
 def train_on_ray(job: Job, loop: TrainLoop, run: RunFolder, show: Callable[[Event], None]) -> None:
-    with ExitStack() as stack:
+    with _ray_errors_explained(), ExitStack() as stack:
         scaling = scaling_config(job.run, is_private=stack.enter_context(ray_for(job)))
         stack.enter_context(environment(_QUICK_POLL))
         stop = stack.enter_context(stop_on_signals())  # after ray.init, which sets a handler of its own
@@ -107,6 +116,7 @@ class _Supervisor:
                 self._read_mail()
                 if self._stop.is_set() and not self._is_training:
                     return
+                self._show(Waiting())
                 self._check_progress()
             self._read_mail()
         finally:
@@ -159,9 +169,11 @@ class _Supervisor:
         failures = getattr(error, "worker_failures", None)
         if not failures:
             return RunError(f"Ray Train failed: {str(error).strip().splitlines()[-1]}")
+        rank, failure = min(failures.items())
         return RunError(
-            f"A worker was lost, and run.retries ({self._job.run.retries}) are used up. The same command "
-            f"continues the run. If the machine ran out of memory, {memory_advice(self._job)}."
+            f"A worker was lost, and run.retries ({self._job.run.retries}) are used up. Rank {rank} ended with "
+            f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:300]}\n"
+            f"The same command continues the run. If the machine ran out of memory, {memory_advice(self._job)}."
         )
 
 

@@ -7,12 +7,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader
 
 from raytrain_jobs.errors import InputError
@@ -75,8 +76,14 @@ def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[
 @contextmanager
 def local_ray(cpus: int) -> Iterator[None]:
     workers_home = {"env_vars": {"HOME": str(Path.home())}}  # for credentials and model caches
+    # Out of reach of a SIGTERM to our process group, which must leave time to save. Linux ends them when we end.
+    spawn = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
     # The dashboard stays on: without it Ray cannot free the resources of a run that was aborted.
-    with private_settings() as daemons, _connection(daemons, address="local", num_cpus=cpus, runtime_env=workers_home):
+    with (
+        private_settings() as daemons,
+        patch.object(services, "ConsolePopen", spawn),
+        _connection(daemons, address="local", num_cpus=cpus, runtime_env=workers_home),
+    ):
         yield
 
 

@@ -47,7 +47,7 @@ def run_launched(loop: Callable[[dict[str, Any]], None], launch: Launch, config:
 class _RayWorker(Worker):
     """Under a user's own TorchTrainer, whose CheckpointConfig decides which checkpoints stay."""
 
-    prunes_checkpoints = False
+    manages_checkpoints = False
     checkpoint_prefix = f"{CHECKPOINTS}/ray/"
 
     def __init__(self) -> None:
@@ -61,16 +61,18 @@ class _RayWorker(Worker):
         if self.rank == 0 and isinstance(event, Notice):
             print(event.text)
 
-    def report(self, metrics: dict[str, float], checkpoint_name: str | None, files: Path | None) -> None:
+    def report(self, metrics: dict[str, float], checkpoint_name: str, files: Path | None) -> None:
         if files is None:
             self.mark(None)
         ray.train.report(
             metrics,
             checkpoint=ray.train.Checkpoint.from_directory(files) if files else None,
-            checkpoint_dir_name=checkpoint_name and self.checkpoint_prefix + checkpoint_name,
+            checkpoint_dir_name=self.checkpoint_prefix + checkpoint_name,
         )
-        if checkpoint_name:  # `report` returns before Ray has recorded the checkpoint
-            ray.train.get_all_reported_checkpoints(consistency_mode=ray.train.CheckpointConsistencyMode.COMMITTED)
+        # `report` returns before Ray has recorded the checkpoint, and Ray leaves its files in the page cache.
+        stored = ray.train.get_all_reported_checkpoints(consistency_mode=ray.train.CheckpointConsistencyMode.COMMITTED)
+        if files:
+            RunFolder(stored[-1].checkpoint.path, stored[-1].checkpoint.filesystem).sync()
 
     def should_stop(self) -> bool:
         return False
@@ -86,7 +88,7 @@ class _RayWorker(Worker):
 class _LaunchedWorker(_RayWorker):
     """Under our driver, which gives each start its own folder below `checkpoints/`."""
 
-    prunes_checkpoints = True
+    manages_checkpoints = True
     checkpoint_prefix = ""
 
     def __init__(self, launch: Launch) -> None:

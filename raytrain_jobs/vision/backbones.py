@@ -97,15 +97,33 @@ class Backbone(nn.Module):
 
 
 def _workable_options(name: str, dilate_to: int, stages: int | None) -> tuple[dict[str, Any], bool]:
-    """timm does not say which options a model takes, so they are tried on a model without memory."""
     base: dict[str, Any] = {"features_only": True, "out_indices": (-1 if stages is None else stages - 1,)}
-    dilated: list[dict[str, Any]] = [{"output_stride": dilate_to}] if dilate_to < 32 else []
-    for extra in [*dilated, {"dynamic_img_size": True}, {"strict_img_size": False}, {}]:
-        try:
-            with torch.device("meta"):
-                timm.create_model(name, **base, **extra)
-        except (TypeError, AssertionError, ValueError, RuntimeError, IndexError) as error:
-            problem = error
-        else:
-            return base | extra, "output_stride" in extra
-    raise InputError(f"model.backbone is {name}, which gives no such feature map ({problem}); choose another.")
+    if dilate_to < 32 and _problem_with(name, base | {"output_stride": dilate_to}) is None:
+        return base | {"output_stride": dilate_to}, True
+    return base | any_size_options(name, base), False
+
+
+def any_size_options(name: str, base: dict[str, Any]) -> dict[str, Any]:
+    """What timm needs to be told for this model to take images of any size."""
+    choices: list[dict[str, Any]] = [{}, {"dynamic_img_size": True}, {"strict_img_size": False}]
+    for extra in choices:
+        if _problem_with(name, base | extra) is None:
+            return extra
+    raise InputError(
+        f"model.backbone is {name}, which does not give such features at any image size "
+        f"({_problem_with(name, base)}); choose another, such as a ResNet, ConvNeXt, Swin or ViT."
+    )
+
+
+def _problem_with(name: str, options: dict[str, Any]) -> Exception | None:
+    """timm does not say which options and sizes a model takes, so they are tried on one without memory."""
+    try:
+        with torch.device("meta"):
+            model: Any = timm.create_model(name, **options).eval()
+            side = model.feature_info.reduction()[-1]
+            model(torch.zeros(1, 3, 9 * side, 11 * side))
+    except NotImplementedError:  # an operation that cannot be tried without memory
+        return None
+    except (TypeError, AssertionError, ValueError, RuntimeError, IndexError) as error:
+        return error
+    return None

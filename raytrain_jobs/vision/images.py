@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ def to_pillow(picture: Tensor) -> Image.Image:
 def _is_prediction(path: Path) -> bool:
     try:
         with Image.open(path) as image:
-            return image.info.get("Software") == _SOFTWARE
+            return image.info.get("Software") == _SOFTWARE or image.info.get("comment") == _SOFTWARE.encode()
     except OSError:
         return path.stat().st_size == 0
 
@@ -88,11 +89,11 @@ def refuse_to_overwrite(paths: Iterable[Path]) -> None:
             raise InputError(f"{path} exists and is not an earlier prediction; choose another --out.")
 
 
-def write_prediction(image: Image.Image, path: Path, **options: object) -> None:
+def write_prediction(image: Image.Image, path: Path, **options: Any) -> None:
     signature = PngImagePlugin.PngInfo()
     signature.add_text("Software", _SOFTWARE)
     path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path, "PNG", pnginfo=signature, **options)
+    image.save(path, pnginfo=signature, comment=_SOFTWARE, **options)  # one is for PNG, and one for GIF
 
 
 def images_to_predict(source: Path, out: Path) -> dict[str, Path]:

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.vision.config import SplitDataSection
 from raytrain_jobs.vision.images import is_hidden
 
@@ -17,6 +17,9 @@ SPLIT_SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "vali
 class Named(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def image(self) -> Path: ...
 
 
 R = TypeVar("R", bound=Named)
@@ -31,14 +34,23 @@ def child(folder: Path, *names: str) -> Path | None:
 
 def pick_split(splits: dict[str, list[R]], split: str, config: SplitDataSection) -> list[R]:
     """Where the data has no validation split, one is taken from the training images, never from test."""
+    if split == "all":
+        return [record for records in splits.values() for record in records]
     if splits.get("val") and config.val_fraction is not None:
         log.warning("data.val_fraction is set, so the data's own validation split is not used.")
     if splits.get("train") and (not splits.get("val") or config.val_fraction is not None):
         splits = splits | _split_off_validation(splits["train"], config)
     if not splits.get(split):
         present = ", ".join(name for name, records in splits.items() if records) or "none"
-        raise InputError(f"{config.root} has no labelled {split} split (it has: {present}); check data.root.")
+        raise InputError(
+            f"{config.root} has no labelled {split} split (it has: {present}); check data.root, or use --split all."
+        )
     return splits[split]
+
+
+def warn_of_shared_images(train: list[R], val: list[R]) -> None:
+    if shared := sorted({record.image for record in train} & {record.image for record in val}):
+        log.warning("In both train and val, which flatters the score: %s.", name_some([path.name for path in shared]))
 
 
 def _split_off_validation(records: list[R], config: SplitDataSection) -> dict[str, list[R]]:

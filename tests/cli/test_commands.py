@@ -69,7 +69,7 @@ def test_train_eval_and_predict(run, tiny_job, tiny_data, tmp_path):
         (["train", "no-such.yaml"], "Cannot read no-such.yaml"),
         (["train"], "See --help"),
         (["eval", "no-such-run"], "is not a folder; give a run folder"),
-        (["eval", ".", "--split", "dev"], "split is 'dev', but must be train, val or test"),
+        (["eval", ".", "--split", "dev"], "split is 'dev', but must be train, val, test or all"),
         (["eval", "."], "best.safetensors does not exist"),
         (["demo", "juggling"], "task is 'juggling'"),
     ],

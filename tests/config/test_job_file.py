@@ -87,6 +87,8 @@ def test_a_file_as_people_save_it_is_the_same_job(load, content):
         ),
         ("loss.focal_gamma=3", "loss.focal_gamma is 3.0, but has no effect while loss.focal is 0; remove it."),
         ("model.backbone=resnet19", "model.backbone is 'resnet19', which timm does not have; try resnet"),
+        ("schedule.min_lr=1", "schedule.min_lr is 1.0, above optimizer.lr (0.01); lower it."),
+        ("schedule={unit: epoch, warmup: 2}", "schedule.warmup_lr is 0, at which the whole first epoch"),
         ("name=../up", "name is '../up'; use a short folder name"),
         ("task=segmentaton", "task is 'segmentaton'; use one of "),
         ("task=no.such:Task", "task is 'no.such:Task', which cannot be imported"),

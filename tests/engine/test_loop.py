@@ -14,7 +14,7 @@ from raytrain_jobs.engine.plan import Plan
 from raytrain_jobs.engine.seeding import Purpose, seed_generators
 from raytrain_jobs.tasks import build_task
 from tests.support import history, needs_gpu, status, weights
-from tests.toy import Network, example, plan_faults
+from tests.toy import Network, ToyTask, example, plan_faults
 
 PLAIN = ("data.noise=0", "model.dropout=0", "train.micro_batch_size=8", "schedule.name=constant")
 
@@ -211,3 +211,9 @@ def test_a_gpu_gives_the_weights_of_the_cpu(toy_job):
     on_gpu = raytrain_jobs.train(toy_job, *PLAIN, "optimizer.name=sgd", "name=gpu", "run.gpu=true").run
     assert status(on_gpu)["environment"]["processor"] == torch.cuda.get_device_name()
     torch.testing.assert_close(weights(on_gpu), weights(on_cpu), rtol=1e-3, atol=1e-4)
+
+
+def test_exact_mode_tells_of_an_operation_without_a_deterministic_kernel(toy_job, monkeypatch, capsys):
+    monkeypatch.setattr(ToyTask, "adapt", lambda *_: torch.zeros(2).put_(torch.tensor([0]), torch.ones(1)))
+    raytrain_jobs.train(toy_job, "train.exact=true")
+    assert capsys.readouterr().err.count("train.exact cannot hold: put_ does not have a deterministic") == 1

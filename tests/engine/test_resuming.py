@@ -1,11 +1,14 @@
 """Continuing, refusing and surviving, in-process. The same under Ray is in tests/runtime."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
+import time
+from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import pytest
@@ -13,10 +16,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
+from raytrain_jobs.config.loading import read_job
 from raytrain_jobs.runs.folder import RunFolder
 from raytrain_jobs.runs.lock import locked
+from raytrain_jobs.runtime.in_process import train_in_process
+from raytrain_jobs.tasks import build_task
 from tests.support import assert_same_weights, before_step, checkpoints, history, status, train_until, weights
-from tests.toy import plan_faults
+from tests.toy import ToyTask, plan_faults
 
 BUSY = (
     *("train.precision=fp16", "train.ema=0.9", "model.grow_at=7", "train.steps=16", "train.early_stopping=4"),
@@ -216,3 +222,49 @@ def test_a_full_disk_stops_the_run_with_its_checkpoint_whole(toy_job, small_disk
     os.remove(filler)  # noqa: PTH107
     assert_same_weights(raytrain_jobs.train(toy_job, *overrides).run, unbroken)
     assert "Continuing from step 3 " in capsys.readouterr().err
+
+
+def test_a_stop_cuts_a_validation_short_and_the_next_start_makes_it_up(toy_job, tmp_path):
+    unbroken, scored = raytrain_jobs.train(toy_job, "name=unbroken", "train.validate_every=12").run, []
+
+    def interrupted(self, model, batch):
+        scored.append(batch)
+        os.kill(os.getpid(), signal.SIGTERM)
+        return self.step(model, batch)
+
+    with patch.object(ToyTask, "evaluate", interrupted), pytest.raises(RunStopped):
+        raytrain_jobs.train(toy_job, "train.validate_every=12")
+    assert (len(scored), status(tmp_path / "runs" / "toy")["step"]) == (1, 12)
+    assert learning_history(raytrain_jobs.train(toy_job, "train.validate_every=12").run) == learning_history(unbroken)
+
+
+def test_loader_processes_outlive_a_sigterm_to_the_whole_group(toy_job):
+    def signal_all():
+        for process in [*multiprocessing.active_children(), multiprocessing.current_process()]:
+            os.kill(process.pid, signal.SIGTERM)
+        time.sleep(0.5)
+
+    with before_step(3, signal_all), pytest.raises(RunStopped):
+        raytrain_jobs.train(toy_job, "run.loader_processes=1")
+
+
+def test_a_lengthening_that_never_trained_does_not_bind(toy_job):
+    first = raytrain_jobs.train(toy_job)
+    plan_faults(toy_job, ("raise", 13, 0))
+    with pytest.raises(RunError):
+        raytrain_jobs.train(toy_job, "train.steps=2000")
+    assert raytrain_jobs.train(toy_job) == first
+
+
+def test_a_worker_that_finds_other_samples_than_the_driver_refuses(toy_job):
+    run = raytrain_jobs.train(toy_job).run
+    with pytest.raises(InputError, match="the train split gained sample-40"):
+        train_in_process(build_task(read_job(run / "job.yaml", ["data.count=41"])), RunFolder.at(run), print)
+
+
+def test_weights_that_overflow_are_not_saved(toy_job, tmp_path):
+    with pytest.raises(RunError, match="The weights overflowed by step 1"):
+        raytrain_jobs.train(
+            toy_job, "optimizer={name: sgd, lr: 1.0e38}", "model.loss_scale=100", "run.checkpoint_every=1"
+        )
+    assert not checkpoints(tmp_path / "runs" / "toy")

@@ -46,7 +46,7 @@ def test_killed_workers_restart_by_themselves_also_during_a_save(toy_job, capsys
     run = raytrain_jobs.train(toy_job, *overrides, "run.workers=2").run
     said = capsys.readouterr().err
     assert happened(toy_job) == ["kill-7", "kill_in_save-8"]
-    assert (said.count("Continuing from step 4 "), said.count("Saved step 8."), said.count("incomplete")) == (2, 1, 1)
+    assert (said.count("restarting them"), said.count("Saved step 8."), said.count("incomplete")) == (2, 1, 1)
     assert_same_weights(run, unbroken)
     assert history(run, "train", "loss") == history(unbroken, "train", "loss")
     assert [int(path.name.split("-")[1]) for path in checkpoints(run)] == [8, 12]

@@ -1,10 +1,13 @@
 """Drivers in processes of their own, each with its own Ray."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -46,25 +49,36 @@ def test_the_demo_learns_on_two_workers_without_leaving_the_machine(tmp_path):
     assert not list(home.iterdir())
 
 
-def test_a_killed_driver_leaves_nothing_running_and_its_run_continues(toy_job, tmp_path, capsys):
+@pytest.mark.parametrize(("number", "continues_from"), [(signal.SIGKILL, 6), (signal.SIGTERM, 8)])
+def test_a_signalled_driver_leaves_nothing_running_and_its_run_continues(
+    toy_job, tmp_path, capsys, number, continues_from
+):
     toy_job["train"] = {"exact": True}
     unbroken = raytrain_jobs.train(toy_job, "name=unbroken").run
     plan_faults(toy_job, ("pause", 8, 0))
     (tmp_path / "job.yaml").write_text(dump_yaml(toy_job))
-    command = [*COMMAND, "train", tmp_path / "job.yaml", "run.workers=2", "run.checkpoint_every=3"]
+    command = [*COMMAND, "train", tmp_path / "job.yaml", "run.workers=1", "run.checkpoint_every=3"]
     said = tmp_path / "said"
-    with said.open("w") as errors, subprocess.Popen(command, env=clean_environment(), stderr=errors) as driver:
+    with (
+        said.open("w") as errors,
+        subprocess.Popen(command, env=clean_environment(), stderr=errors, process_group=0) as driver,
+    ):
         try:
             wait_for(lambda: "Saved step 6." in said.read_text() and happened(toy_job))
             with pytest.raises(InputError, match="being trained by another process"):
                 raytrain_jobs.train(toy_job)
             started = psutil.Process(driver.pid).children(recursive=True)
+            os.killpg(driver.pid, number)
+            if number == signal.SIGTERM:
+                time.sleep(2)
+                (tmp_path / "go-8").touch()
+            assert driver.wait(60) == (130 if number == signal.SIGTERM else -number), said.read_text()
         finally:
             driver.kill()
     wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in started), 90)
     capsys.readouterr()
     assert_same_weights(raytrain_jobs.train(toy_job).run, unbroken)
-    assert "Continuing from step 6 " in capsys.readouterr().err
+    assert f"Continuing from step {continues_from} " in capsys.readouterr().err
 
 
 def test_a_preempted_node_causes_a_save_and_the_run_goes_on_without_it(toy_job, tmp_path):

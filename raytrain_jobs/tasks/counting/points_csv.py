@@ -104,6 +104,7 @@ class _ImageFinder:
 
     def __init__(self, images: list[Path], root: Path) -> None:
         self._root = root
+        self._folders: dict[Path, tuple[str, ...]] = {}
         self._by_ending: dict[tuple[str, ...], set[Path]] = defaultdict(set)
         for image in images:
             relative = image.relative_to(root)
@@ -123,7 +124,14 @@ class _ImageFinder:
                 "several images match; give more of its path" if matches else f"is not in {self._root}; correct it"
             )
             raise InputError(f"{where} names the image {name!r}, which {problem}.")
-        return next(iter(matches))
+        image, folders = next(iter(matches)), parts[:-1]
+        first = self._folders.setdefault(image, folders) if folders else ()
+        if any(a != b for a, b in zip(reversed(first), reversed(folders), strict=False)):
+            raise InputError(
+                f"{where} names {name!r}, but the only such image is also listed in "
+                f"{'/'.join(first)}; add the missing one."
+            )
+        return image
 
 
 def _parts(path: str) -> tuple[str, ...]:

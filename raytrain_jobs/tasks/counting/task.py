@@ -23,7 +23,7 @@ from raytrain_jobs.tasks.counting.model import Counter
 from raytrain_jobs.tasks.counting.pictures import density_overlay
 from raytrain_jobs.vision.images import images_to_predict, read_image, refuse_to_overwrite, write_prediction
 from raytrain_jobs.vision.norm import prepare_for_training
-from raytrain_jobs.vision.splits import pick_split
+from raytrain_jobs.vision.splits import pick_split, warn_of_shared_images
 from raytrain_jobs.vision.tiles import infer
 
 
@@ -44,6 +44,7 @@ class CountingTask(Task[CountingJob]):
 
     def resolve(self) -> None:
         train = self._records("train")
+        warn_of_shared_images(train, self._records("val"))
         check_points(train + self._records("val"))
         heads = sum(len(record.points) for record in train)
         if not heads:
@@ -122,7 +123,7 @@ class CountingTask(Task[CountingJob]):
         images, device, config = images_to_predict(source, out), next(model.parameters()).device, self.job.model
         table, overlays = out / "counts.csv", {name: out / "overlays" / f"{name}.png" for name in images}
         refuse_to_overwrite(overlays.values())
-        if table.exists() and not (out / "overlays").is_dir():
+        if table.exists() and not ((out / "overlays").is_dir() and table.read_bytes().startswith(b"image,count\r\n")):
             raise InputError(f"{table} exists and is not an earlier prediction; choose another --out.")
         rows = []
         try:

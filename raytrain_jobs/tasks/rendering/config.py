@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from raytrain_jobs.config.job import DataSection, Job, largest_divisor
-from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Section, Whole, key_error
+from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Section, Whole, key_error
 
 
 def _check_box(corners: list[list[float]]) -> list[list[float]]:
@@ -40,8 +40,14 @@ class Data(DataSection):
     """For a person: the first and last frame to use, counted from 0."""
     val_frame_step: Count = 30
     """For a person: held-out cameras are scored on every so many frames."""
+    silhouette_share: Probability = 0.5
+    """For a person: the share of rays drawn from the silhouette; the others come from the whole box."""
     boundary_band: Whole = 5
     """For a person: the width, in stored pixels, of the silhouette's edge that is not trained on."""
+
+    @property
+    def first_frame(self) -> int:
+        return self.frames[0] if self.frames else 0
 
 
 class _Field(Section):
@@ -89,6 +95,8 @@ class NeuralBody(_Field):
     """Length of each frame's appearance code."""
     samples: _Samples = 64
     """Depths on a ray."""
+    view_dependent: bool = True
+    """Let colour depend on the direction of view and the place in the world, as light and gloss do."""
     skip_empty: bool = False
     """Take space more than about six voxels from all vertices to be empty, without asking the network."""
 

@@ -26,6 +26,8 @@ _LEAST_SIDE = 11  # SSIM's window
 
 
 def pick_views(layout: Layout, split: str, config: Data) -> list[View]:
+    if split == "all":
+        return [view for views in layout.splits.values() for view in views]
     if split == "test" and not layout.splits.get("test"):
         log.warning("The data has no test views, so these are the held-out views that picked the best weights.")
         split = "val"
@@ -85,7 +87,7 @@ class Picture:
     scored: Tensor
     """bool [H * W]: what is not masked out of a scene, or the pixels whose rays hit a person's box."""
     pools: list[Tensor | None]
-    """Training draws equally from each of these lists of pixels; None is all."""
+    """Lists of pixels to train on: a person's silhouette, if it shows, and then all usable ones. None is all."""
 
 
 def read_silhouette(view: View) -> np.ndarray:
@@ -149,8 +151,9 @@ class TrainingRays:
     def __call__(self, index: int) -> Batch:
         picture = self._picture(index)
         draws = []
-        for number, pool in enumerate(picture.pools):
-            count = len(range(number, self._count, len(picture.pools)))
+        on_person = round(self._count * self._config.silhouette_share)
+        counts = [on_person, self._count - on_person] if len(picture.pools) == 2 else [self._count]
+        for count, pool in zip(counts, picture.pools, strict=True):
             drawn = torch.randint(len(picture.colours if pool is None else pool), (count,))
             draws.append(drawn if pool is None else pool[drawn].long())
         pixels = torch.cat(draws)

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import Camera
+from raytrain_jobs.tasks.rendering.config import Data
 from raytrain_jobs.tasks.rendering.layouts.transforms import Frame, frame_camera, frame_name, read_frames, reading_frame
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.pictures import colour_picture, depth_picture
@@ -16,17 +17,18 @@ _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
 
 
-def render_cameras(model: Renderer, source: Path, poses: list[Pose | None], out: Path) -> Iterator[Path]:
+def render_cameras(model: Renderer, config: Data, source: Path, poses: list[Pose | None], out: Path) -> Iterator[Path]:
     """A frame of the file may say which `frame` of a person it shows; by default the first."""
     if source.is_dir():
         raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")
-    frames, shots = read_frames(source), []
+    frames, shots, first = read_frames(source), [], config.first_frame
+    stored_size = [round(side / config.scale) for side in model.rig.size]  # for a file that states none
     for number, frame in enumerate(frames):
         with reading_frame(source, number):
-            moment = int(frame.get("frame", 0)) if poses[0] else 0
+            moment = int(frame.get("frame", first)) - first if poses[0] else 0
             if not 0 <= moment < len(poses):
-                raise ValueError(f"its frame is {moment}, and the run has 0 to {len(poses) - 1}")
-            shots.append((_at_size(frame_camera(frame, *model.rig.size), *model.rig.size), poses[moment]))
+                raise ValueError(f"its frame is {first + moment}, and the run has {first} to {first + len(poses) - 1}")
+            shots.append((_at_size(frame_camera(frame, *stored_size), *model.rig.size), poses[moment]))
     names = _output_names(frames)
     refuse_to_overwrite(folder / f"{name}.png" for name in names for folder in (out, out / "depth"))
     for name, (camera, pose) in zip(names, shots, strict=True):
@@ -53,9 +55,11 @@ def _output_names(frames: list[Frame]) -> list[str]:
 def render_orbit(model: Renderer, poses: list[Pose | None], out: Path) -> Iterator[Path]:
     """A person moves through all frames during the turn."""
     count, path, pictures = max(_ORBIT_VIEWS, len(poses)), out / "orbit.gif", []
-    out.mkdir(parents=True, exist_ok=True)
+    refuse_to_overwrite([path])
     for number, camera in enumerate(model.rig.orbit(count)):
         maps = model.render_view(camera, poses[number * len(poses) // count])
         pictures.append(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width)))
         yield path
-    pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=_ORBIT_FRAME_MILLISECONDS, loop=0)
+    write_prediction(
+        pictures[0], path, save_all=True, append_images=pictures[1:], duration=_ORBIT_FRAME_MILLISECONDS, loop=0
+    )

@@ -130,7 +130,7 @@ class RenderingTask(Task[RenderingJob]):
         return torch.cat([*colours, pictures.depth_picture(output, lens)], dim=2)
 
     def predict(self, model: Renderer, source: Path, out: Path) -> Iterator[Path]:
-        return render_cameras(model, source, self._poses(), out)
+        return render_cameras(model, self.job.data, source, self._poses(), out)
 
     def orbit(self, model: Renderer, out: Path) -> Iterator[Path]:
         return render_orbit(model, self._poses(), out)
@@ -139,6 +139,10 @@ class RenderingTask(Task[RenderingJob]):
         """A path ending in .ply gets the scene, or a person's first frame. Any other is a folder for all frames."""
         poses, is_file = self._poses(), out.suffix.lower() == ".ply"
         for pose in poses[:1] if is_file else poses:
-            path = out if is_file else out / (f"frame{pose.frame:04d}.ply" if pose else "mesh.ply")
+            path = (
+                out
+                if is_file
+                else out / (f"frame{self.job.data.first_frame + pose.frame:04d}.ply" if pose else "mesh.ply")
+            )
             write_mesh(model.field, self.job, [v for v in self._views("train") if v.pose is pose] if pose else [], path)
             yield path

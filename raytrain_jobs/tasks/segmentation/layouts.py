@@ -58,10 +58,13 @@ def _read_voc(root: Path) -> Layout | None:
     image_folder, mask_folder = child(root, "JPEGImages"), child(root, "SegmentationClass")
     if not image_folder or not mask_folder:
         return None
+    listed = child(root, "class_names.txt")  # as LabelMe exports it
+    lines = read_text(listed).split("\n") if listed else VOC_CLASSES.split()
+    classes = [line.strip() for line in lines if line.strip() not in ("", "__ignore__")]
     lists = {split: child(root / "ImageSets" / "Segmentation", f"{split}.txt") for split in SPLIT_SPELLINGS}
     images, masks = (by_stem(find_images(folder), folder) for folder in (image_folder, mask_folder))
     if not any(lists.values()):  # most VOC images have no mask
-        return Layout({"train": _pair(image_folder, mask_folder, every_image=False)}, VOC_CLASSES.split())
+        return Layout({"train": _pair(image_folder, mask_folder, every_image=False)}, classes)
     splits = {}
     for split, path in lists.items():
         names = _listed_names(path, images) if path else []
@@ -74,7 +77,7 @@ def _read_voc(root: Path) -> Layout | None:
                 f"{mask_folder.name}; add the files or remove the lines."
             )
         splits[split] = [Record(name, images[name], masks[name]) for name in names]
-    return Layout(splits, VOC_CLASSES.split())
+    return Layout(splits, classes)
 
 
 def _listed_names(path: Path, images: dict[str, Path]) -> list[str]:

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.segmentation.config import Model, SegmentationJob
 from raytrain_jobs.tasks.segmentation.deeplab import DeepLabV3Head
-from raytrain_jobs.vision.backbones import Backbone, Normalise, pad_to_multiple, pretrained_options, resize
+from raytrain_jobs.vision.backbones import (
+    Backbone,
+    Normalise,
+    any_size_options,
+    pad_to_multiple,
+    pretrained_options,
+    resize,
+)
 from raytrain_jobs.vision.norm import prepare_for_training
 
 # Arguments of segmentation-models-pytorch that other keys set, or that would change what a model returns.
@@ -79,9 +86,7 @@ def smp_options(config: Model) -> dict[str, Any]:
     options = dict(config.options)
     if "deeplab" in config.architecture:
         options["encoder_output_stride"] = config.output_stride
-    if config.architecture == "dpt" and config.backbone.startswith(("vit", "deit", "eva")):
-        options["dynamic_img_size"] = True
-    return options
+    return options | any_size_options(config.backbone, {"features_only": True})
 
 
 def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:

@@ -83,6 +83,7 @@ def test_a_csv_as_people_save_it(read_csv, content):
         (CLEAN.replace("1.5", '"1,024"'), "line 2, has 1,024, which may be thousands or a decimal"),
         (CLEAN.replace("3,4", "3,"), "line 3, has '' for y"),
         (CLEAN.replace("b.png", "c.png"), "line 4, names the image 'c.png', which is not in"),
+        ("image,x,y\nimages/b.png,1,1\ncamera2/b.png,1,1", "line 3, names 'camera2/b.png', but the only such image"),
         (CLEAN.replace("image,x,y\n", ""), "has no header with the columns image, x and y"),
         ("image,x,y,split\nb.png,1,1,dev", "line 2, has the split 'dev'"),
     ],

@@ -94,3 +94,13 @@ def test_a_24_megapixel_image_fits_in_2_gb(tiny_job, tmp_path):
     output = subprocess.run([sys.executable, "-c", measure, *command], capture_output=True, text=True).stdout
     assert [row["image"] for row in read_rows(tmp_path / "out" / "counts.csv")] == ["'=large.jpg"]
     assert int(output.split()[-1]) * 1024 < 2e9
+
+
+def test_a_users_own_counts_are_not_overwritten(tiny_job, tiny_data, tmp_path):
+    run = raytrain_jobs.train(tiny_job("counting"), "train.steps=1").run
+    image = tiny_data("counting") / "images" / "val-000.png"
+    for _ in range(2):
+        (table,) = raytrain_jobs.predict(run, image, out=tmp_path).files
+    table.write_text("image,true_count\n")
+    with pytest.raises(raytrain_jobs.InputError, match="is not an earlier prediction"):
+        raytrain_jobs.predict(run, image, out=tmp_path)

@@ -130,3 +130,27 @@ def test_cameras_that_face_away_get_a_warning(tiny_job, tiny_data, tmp_path, cap
         path.write_text(json.dumps(content))
     raytrain_jobs.train(tiny_job("rendering"), f"data.root={data}")
     assert "no better than a blank image. The usual causes are camera axes" in capsys.readouterr().err
+
+
+def test_a_focal_length_without_a_size_is_that_of_the_stored_images(tiny_job, tiny_data, tmp_path):
+    run, by_angle = (
+        raytrain_jobs.train(tiny_job("rendering"), "data.scale=0.5").run,
+        tiny_data("rendering") / "transforms_val.json",
+    )
+    listed = json.loads(by_angle.read_text())
+    (tmp_path / "focal.json").write_text(
+        json.dumps({"fl_x": 16 / np.tan(listed.pop("camera_angle_x") / 2), "cx": 16} | listed)
+    )
+    files = [
+        raytrain_jobs.predict(run, file, out=tmp_path / file.stem).files[0]
+        for file in (by_angle, tmp_path / "focal.json")
+    ]
+    np.testing.assert_allclose(*(np.array(Image.open(file), int) for file in files), atol=1)
+
+
+def test_an_orbit_replaces_only_an_orbit(scene, tmp_path):
+    for _ in range(2):
+        raytrain_jobs.predict(scene.run, out=tmp_path, orbit=True)
+    Image.new("P", (4, 4)).save(tmp_path / "orbit.gif")
+    with pytest.raises(InputError, match="is not an earlier prediction"):
+        raytrain_jobs.predict(scene.run, out=tmp_path, orbit=True)

@@ -132,10 +132,11 @@ def test_faults_in_the_data_are_named_before_training(tmp_path, file, values, da
         resolved(tmp_path, **data)
 
 
-def test_masks_of_0_and_255_are_not_read_as_one_class(tmp_path):
+@pytest.mark.parametrize("classes", ["auto", 2])
+def test_masks_of_0_and_255_are_not_read_as_one_class(tmp_path, classes):
     write_pairs(tmp_path, labels=LABELS // 255 * 255)
     with pytest.raises(InputError, match="If 255 marks the foreground"):
-        resolved(tmp_path)
+        resolved(tmp_path, classes=classes)
 
 
 def test_orphans_are_reported(tmp_path, caplog):
@@ -173,3 +174,11 @@ def test_each_augmentation_setting_takes_effect():
     assert plain(scale=[0.5, 0.5]).shape == (3, 40, 60)
     assert plain(scale=[0.5, 0.5], aspect=[4.0, 4.0]).shape == (3, 80, 30)
     assert not torch.equal(plain(color_jitter=0.5), stripes()["image"])
+
+
+def test_a_voc_export_brings_its_own_classes_and_can_be_scored_whole(tmp_path):
+    write_pairs(tmp_path, "JPEGImages/{name}.jpg", "SegmentationClass/{name}.png")
+    (tmp_path / "class_names.txt").write_text("_background_\r\ncrack\r\nrust spot\r\n")
+    task = resolved(tmp_path)
+    assert task.job.data.classes == ["_background_", "crack", "rust spot"]
+    assert task.scoring_samples("all").names == ["a b", "c", "é.1"]

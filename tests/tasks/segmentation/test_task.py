@@ -119,3 +119,10 @@ def test_an_image_that_cannot_be_decoded_is_named(tiny_job, tiny_data, tmp_path,
     broken.write_bytes(broken.read_bytes()[:500])
     with pytest.raises(InputError, match=r"^Cannot read the image .*train-005\.png.*remove it\.$"):
         raytrain_jobs.train(tiny_job("segmentation"), f"data.root={data}", f"run.loader_processes={processes}")
+
+
+def test_transformers_take_any_size_or_are_refused_before_training():
+    model = model_of(architecture="fpn", backbone="swin_tiny_patch4_window7_224")[1].eval()
+    assert model(torch.zeros(1, 3, 70, 100)).shape == (1, 3, 70, 100)
+    with pytest.raises(InputError, match="does not give such features at any image size"):
+        model_of(backbone="test_maxvit")

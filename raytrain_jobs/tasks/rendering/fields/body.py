@@ -79,7 +79,9 @@ class NeuralBodyField(Field):
         self.to_density = nn.Linear(width, 1)
         self.to_feature = nn.Linear(width, width)
         self.with_frame = nn.Linear(width + config.frame_code, width)
-        self.to_colour = relu_layers(width + 27 + 63, width // 2).append(nn.Linear(width // 2, 3))
+        self.to_colour = relu_layers(width + (27 + 63) * config.view_dependent, width // 2).append(
+            nn.Linear(width // 2, 3)
+        )
 
     def groups(self) -> dict[str, Iterable[nn.Parameter]]:
         head = nn.ModuleList([self.trunk, self.to_density, self.to_feature, self.with_frame, self.to_colour])
@@ -137,7 +139,9 @@ class NeuralBodyField(Field):
         # Poses beyond the training frames borrow the last frame's appearance.
         code = self.frame_codes[min(posed.pose.frame, len(self.frame_codes) - 1)].expand(len(hidden), -1)
         feature = self.with_frame(torch.cat([self.to_feature(hidden), code.to(hidden.dtype)], dim=1))
-        towards = encode(F.normalize(directions, dim=1), 4)[chosen // depths.shape[1]]
-        found = activate_colour(self.to_colour(torch.cat([feature, towards, encode(points[chosen], 10)], dim=1)))
+        if self._config.view_dependent:
+            towards = encode(F.normalize(directions, dim=1), 4)[chosen // depths.shape[1]]
+            feature = torch.cat([feature, towards, encode(points[chosen], 10)], dim=1)
+        found = activate_colour(self.to_colour(feature))
         colours = torch.zeros_like(points).index_put((chosen,), found).unflatten(0, depths.shape)
         return [volume.Traced(volume.sample_weights(thickness), colours, depths)]

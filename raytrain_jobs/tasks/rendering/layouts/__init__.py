@@ -8,7 +8,7 @@ from raytrain_jobs.tasks.rendering.layouts.transforms import read_blender, read_
 from raytrain_jobs.tasks.rendering.layouts.zju_mocap import read_zju_mocap
 from raytrain_jobs.tasks.rendering.records import Layout
 
-_PERSON_KEYS = ("train_cameras", "frames", "val_frame_step", "boundary_band")
+_PERSON_KEYS = ("train_cameras", "frames", "val_frame_step", "silhouette_share", "boundary_band")
 # The file that marks a layout, its reader, and the keys that it has no use for.
 _LAYOUTS = {
     "blender": ("transforms_train.json", read_blender, _PERSON_KEYS),
