@@ -8,6 +8,7 @@ data:
   train_cameras: [0, 2, 4, 6]
   val_frame_step: 1
   boundary_band: 0  # these masks are exact
+  silhouette_share: 0.1  # the original half fattens so thin a figure
 model:
   name: neural_body
   voxel_size: 0.01
@@ -15,10 +16,12 @@ model:
   layers: [0, 1, 1, 1]
   head_width: 64
   frame_code: 8
-  samples: 48
+  samples: 72
   view_dependent: false  # the figure is unlit
   skip_empty: true
+  supersampling: 2
+loss: {distortion: 0.1}
 optimizer: {name: adam, lr: 0.005, group_lr: {codes: 0.03}}
 schedule: {name: exponential, unit: step, every: null, gamma: 0.05}
-train: {steps: 3600, batch_size: 1024, micro_batch_size: 512, validate_every: 1800}
+train: {steps: 2600, batch_size: 1536, micro_batch_size: 768, validate_every: 2600}
 run: {workers: 2}

@@ -29,6 +29,8 @@ def read_points_csv(path: Path, images: list[Path], split: str) -> dict[tuple[st
     finder = _ImageFinder(images, path.parent)
     points: dict[tuple[str, Path], list[tuple[float, float]]] = defaultdict(list)
     rows = list(_rows(path))
+    if not rows:
+        raise InputError(f"{path} has a header and no rows; export it again.")
     _refuse_ambiguous_commas(path, rows)
     for line, row in rows:
         where = f"{path}, line {line},"
@@ -87,7 +89,9 @@ def _refuse_ambiguous_commas(path: Path, rows: list[tuple[int, dict[str, str]]])
 
 
 def _number(text: str, column: str, where: str) -> float:
-    plain = text.replace("\u2212", "-")
+    plain = re.sub(r"(?<=\d)[\s'](?=\d{3})", "", unicodedata.normalize("NFKC", text).replace("\u2212", "-"))
+    if grouped := re.fullmatch(r"(-?\d{1,3})(?:,(\d{3}\.\d+)|\.(\d{3},\d+))", plain):  # 1,024.5 or 1.024,5
+        plain = grouped[1] + (grouped[2] or grouped[3])
     try:
         value = float(plain.replace(",", "."))
     except ValueError:
@@ -113,7 +117,8 @@ class _ImageFinder:
                     self._by_ending[parts[start:]].add(image)
 
     def find(self, name: str, split: str, where: str) -> Path:
-        parts = _parts(name)
+        if not (parts := _parts(name)):
+            raise InputError(f"{where} names no image; fill that in, or remove the row.")
         matches = next(filter(None, (self._by_ending.get(parts[start:]) for start in range(len(parts)))), set())
         if len(matches) > 1:
             exact = {path for path in matches if path == self._root / name}
@@ -135,4 +140,4 @@ class _ImageFinder:
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    return PurePosixPath(unicodedata.normalize("NFC", path).replace("\\", "/").lower()).parts
+    return PurePosixPath(unicodedata.normalize("NFKC", path).replace("\\", "/").lower()).parts

@@ -53,6 +53,8 @@ class Data(DataSection):
 class _Field(Section):
     chunk: Count = 4096
     """Rays that are rendered at once, outside training."""
+    supersampling: Count = 1
+    """Outside training, a pixel is the mean of this many rays, squared, which smooths its edges."""
     mesh_voxel: Positive | None = None
     """Spacing of an exported mesh's lattice: 5 mm for a person, and 1/256 of a scene."""
     mesh_density: Positive | None = None
@@ -115,7 +117,7 @@ class Loss(Section):
 
 class RenderingJob(Job):
     default_micro_batch_size = 1024
-    inference_keys = ("data.root", "model.chunk", "model.mesh_voxel", "model.mesh_density")
+    inference_keys = ("data.root", "model.chunk", "model.supersampling", "model.mesh_voxel", "model.mesh_density")
 
     data: Data
     model: Annotated[Grid | Nerf | NeuralBody, Field(discriminator="name")]

@@ -1,5 +1,6 @@
 """A field, with what is needed to turn it into pictures."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -22,6 +23,7 @@ class Renderer(nn.Module):
         """Without views, the sizes that depend on them come with the weights that are loaded next."""
         super().__init__()
         self.background, self._chunk = background_value(job.data), job.model.chunk
+        self._supersampling = job.model.supersampling
         self.field = _build_field(job, [view.pose for view in views if view.pose])
         self.rig = Rig()
         if views:
@@ -31,7 +33,14 @@ class Renderer(nn.Module):
         return composite(self.field.trace(origins, directions, posed)[-1], self.background)
 
     def render_view(self, camera: Camera, pose: Pose | None) -> dict[str, Tensor]:
-        """Maps by pixel, [H * W, ...]. Only one chunk's samples exist at a time."""
+        """Maps by pixel, [H * W, ...]."""
+        lens, side = camera.lens, self._supersampling
+        maps = self._render_pixels(replace(camera, lens=lens.resized(lens.width * side, lens.height * side)), pose)
+        blocks = (lens.height, side, lens.width, side)
+        return {name: values.unflatten(0, blocks).mean(dim=(1, 3)).flatten(0, 1) for name, values in maps.items()}
+
+    def _render_pixels(self, camera: Camera, pose: Pose | None) -> dict[str, Tensor]:
+        """Only one chunk's samples exist at a time."""
         posed, device, count = self.field.pose(pose), self.rig.optics.device, camera.lens.width * camera.lens.height
         colours = torch.full((count, 3), self.background, device=device)
         maps = {"rgb_map": colours} | {name: colours.new_zeros(count) for name in ("acc_map", "depth_map", "disp_map")}

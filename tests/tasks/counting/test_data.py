@@ -76,6 +76,11 @@ def test_a_csv_as_people_save_it(read_csv, content):
     assert read_csv(content) == {"images/b.png": [], "images/é a.png": [[1.5, 2], [3, 4]]}
 
 
+@pytest.mark.parametrize("number", ["1,024.5", "1.024,5", "1\u00a0024,5", "1.0245e3"])
+def test_thousands_that_leave_no_doubt(read_csv, number):
+    assert read_csv(f"image;x;y\nb.png;{number};2") == {"images/b.png": [[1024.5, 2]]}
+
+
 @pytest.mark.parametrize(
     ("content", "sentence"),
     [

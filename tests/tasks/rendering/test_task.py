@@ -154,3 +154,14 @@ def test_an_orbit_replaces_only_an_orbit(scene, tmp_path):
     Image.new("P", (4, 4)).save(tmp_path / "orbit.gif")
     with pytest.raises(InputError, match="is not an earlier prediction"):
         raytrain_jobs.predict(scene.run, out=tmp_path, orbit=True)
+
+
+def test_supersampling_changes_edges_and_moves_nothing(scene, tiny_data, tmp_path):
+    cameras = tiny_data("rendering") / "transforms_val.json"
+    files = [
+        raytrain_jobs.predict(scene.run, cameras, f"model.supersampling={n}", out=tmp_path / str(n)).files
+        for n in (1, 3)
+    ]
+    plain, smooth = (np.array(Image.open(of_run[0]), float) for of_run in files)
+    assert 0 < np.abs(plain - smooth).mean() < np.abs(plain - np.roll(smooth, 1, axis=1)).mean() / 2
+    assert np.abs(np.diff(smooth, axis=1)).max() < np.abs(np.diff(plain, axis=1)).max()

@@ -35,7 +35,10 @@ def read_frames(path: Path) -> list[Frame]:
         raise InputError(
             f'{path} has no list "frames"; give a transforms file, with a transform_matrix for each frame.'
         )
-    return [content | {key: value for key, value in frame.items() if value is not None} for frame in frames]
+    return [
+        {key: value for part in (content, frame) for key, value in part.items() if value is not None}
+        for frame in frames
+    ]
 
 
 @contextmanager
