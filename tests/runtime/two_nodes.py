@@ -21,18 +21,18 @@ def take_node_away(cluster, node, job):
     root = Path(job["data"]["root"])
     wait_for(lambda: happened(job) == ["pause-5"], 200)
     preemption = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
-    deadline = int(time.time() + 20) * 1000
+    deadline = int(time.time() + 10) * 1000
     ray._raylet.GcsClient(address=cluster.gcs_address).drain_node(node.node_id, preemption, "a test", deadline)
     time.sleep(4)
     (root / "go-5").touch()
     wait_for(lambda: "pause-8" in happened(job) and checkpoints(root / "runs" / "toy"))
     cluster.remove_node(node, allow_graceful=False)
     (root / "happened-node-removed").touch()
-    (root / "go-8").touch()
 
 
 def main(job):
-    with private_settings() as daemons, environment({"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5"}):
+    quick = {"RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S": "0.5", "RAY_health_check_period_ms": "500"}
+    with private_settings() as daemons, environment(quick):
         with environment(daemons):
             cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
             node = cluster.add_node(num_cpus=1)

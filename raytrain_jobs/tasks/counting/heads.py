@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from raytrain_jobs.tasks.counting.blocks import bin_sums
@@ -42,13 +43,14 @@ class Regression(Head):
     channels = 1
 
     def density(self, outputs: Tensor) -> Tensor:
-        return outputs.relu()
+        # Most blocks are empty, so behind ReLU one early step can silence them all for good.
+        return F.softplus(outputs)
 
     def loss(self, outputs: Tensor, density: Tensor, blocks: Tensor, points: list[Tensor]) -> Terms:
         return density_loss(density, blocks, points, self._config.reduction, self._loss)
 
     def first_bias(self, histogram: Tensor) -> Tensor:
-        return ((histogram * torch.arange(len(histogram))).sum() / histogram.sum()).view(1)
+        return ((histogram * torch.arange(len(histogram))).sum() / histogram.sum()).expm1().log().view(1)
 
 
 class Classification(Head):
