@@ -33,7 +33,9 @@ def test_each_head_learns_and_logs_its_parts(tiny_job, override):
 
 
 @pytest.mark.parametrize("reduction", [8, 16, 32])
-@pytest.mark.parametrize("model", ["{backbone: resnet10t}", "{backbone: test_resnet, head: regression}", "{backbone: test_vit, head: zip}"])
+@pytest.mark.parametrize(
+    "model", ["{backbone: resnet10t}", "{backbone: test_resnet, head: regression}", "{backbone: test_vit, head: zip}"]
+)
 def test_a_new_model_predicts_the_mean_at_any_size(tiny_job, model, reduction):
     overrides = [f"model={model}", "model.pretrained=false", f"model.reduction={reduction}"]
     task = build_task(read_job(tiny_job("counting"), overrides))
