@@ -4,13 +4,19 @@ import sys
 
 from cyclopts import App, CycloptsError, Parameter
 
+from raytrain_jobs.cli.check import check
 from raytrain_jobs.cli.demo import demo
 from raytrain_jobs.cli.drill import drill
 from raytrain_jobs.cli.eval import eval
 from raytrain_jobs.cli.export import export
+from raytrain_jobs.cli.init import init
 from raytrain_jobs.cli.output import print_error
 from raytrain_jobs.cli.predict import predict
+from raytrain_jobs.cli.report import report
+from raytrain_jobs.cli.runs import runs
+from raytrain_jobs.cli.submit import submit
 from raytrain_jobs.cli.train import train
+from raytrain_jobs.cli.tune import tune
 from raytrain_jobs.errors import InputError, RunError, RunStopped
 from raytrain_jobs.version import __version__
 
@@ -20,8 +26,8 @@ app = App(
     version=__version__,
     default_parameter=Parameter(negative=()),
 )
-for command in (demo, train, drill, eval, predict, export):
-    app.command(command)
+for place, command in enumerate((demo, init, check, train, drill, eval, predict, export, tune, submit, runs, report)):
+    app.command(sort_key=place)(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -14,7 +14,7 @@ def eval(run: str, /, *overrides: str, split: str = "val", weights: str = "best"
     """Score a run's weights, and write a score for each sample.
 
     Args:
-        run: The run folder.
+        run: A run folder, or a search's for its best trial.
         overrides: Where the data is and how inference runs, as key=value: data.root=other.
         split: train, val, test or all.
         weights: best or last.

@@ -6,10 +6,10 @@ def export(run: str, /, *overrides: str, format: str, out: str, weights: str = "
     """Write a run's model in a form that other programs read.
 
     Args:
-        run: The run folder.
+        run: A run folder, a search's folder or a weights file.
         overrides: How it is exported, as key=value: model.mesh_voxel=0.01.
-        format: mesh, for a rendering run.
-        out: A .ply file, or a folder for a mesh of each frame.
+        format: onnx for segmentation and counting, or mesh for rendering.
+        out: A .onnx or .ply file, or a folder; a person gets a mesh of each frame there.
         weights: best or last.
     """
     run_and_print(

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from rich.console import Console
 
 from raytrain_jobs.console.tables import plain_console, printable
-from raytrain_jobs.errors import RunStopped
+from raytrain_jobs.errors import RunStopped, name_some
 
 T = TypeVar("T")
 Json = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
@@ -31,6 +31,10 @@ def run_and_print(command: Callable[[], T], describe: Callable[[Console, T], Non
 def describe_files(console: Console, result: Any) -> None:
     written = result.files[0] if len(result.files) == 1 else f"{len(result.files)} files into {result.out}"
     console.print(printable(f"Wrote {written}"))
+    if unreadable := getattr(result, "unreadable", None):
+        console.print(
+            printable(f"Left out {len(unreadable)} that cannot be read: {name_some(unreadable)}."), style="yellow"
+        )
 
 
 def _finite(value: Any) -> Any:

@@ -17,7 +17,7 @@ def train(job: str, /, *overrides: str, fresh: bool = False, take_over: bool = F
         job: The job file.
         overrides: Changes to the job, as key=value: train.epochs=10 run.workers=2.
         fresh: Set an existing run of this name aside, and start again.
-        take_over: On object storage, take the run from a driver whose lease has not expired.
+        take_over: On object storage, take the run from a driver that is still alive.
     """
     run_and_print(lambda: raytrain_jobs.train(job, *overrides, fresh=fresh, take_over=take_over), _describe, json)
 
@@ -28,6 +28,6 @@ def _describe(console: Console, result: "TrainResult") -> None:
         console.print(f"{result.skipped_steps} steps were skipped for a non-finite loss or gradient.", style="yellow")
     if result.best_step not in (None, result.step):
         console.print(f"Best at step {result.best_step}: {named_numbers(result.best_metrics)}")
-    console.print(printable(f"Run folder: {result.run}"))
+    console.print(printable(f"Run folder: {result.run}\nReport: {result.report}"))
     if result.previews:
         console.print(printable(f"Picture: {result.previews[0]}"))

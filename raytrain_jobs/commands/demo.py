@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from raytrain_jobs.commands.train import TrainResult, train
-from raytrain_jobs.config.loading import dump_yaml
+from raytrain_jobs.config.yaml import dump_yaml
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks import task_package, task_type
 

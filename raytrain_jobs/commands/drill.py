@@ -12,9 +12,9 @@ from raytrain_jobs.engine.opening import resolve_job
 from raytrain_jobs.engine.plan import Plan, check_worker_count
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError, RunError
-from raytrain_jobs.runs.folder import RunFolder, unique_stamp
-from raytrain_jobs.runs.weights import read_weights
-from raytrain_jobs.tasks import build_task
+from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+from raytrain_jobs.storage.weights import read_weights
+from raytrain_jobs.tasks import build_task, task_type_of
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +62,7 @@ def drill(job: JobSource, *overrides: str) -> DrillResult:
             changed = task.job.model_copy(deep=True)
             changed.name, changed.train.early_stopping, changed.train.validate_every = run.split()[1], None, steps
             changed.run.workers, changed.run.checkpoint_every, changed.run.retries = count, every, 1
+            changed.run.trackers = []
             return type(task)(changed)
 
         with quietly(), ray_for(variant(unbroken, workers).job):
@@ -70,7 +71,7 @@ def drill(job: JobSource, *overrides: str) -> DrillResult:
             log.info("2/3: the same, with a worker killed after steps %d and %d. Ray restarts it once.", *kills)
             try:
                 train_task(
-                    variant(disturbed, workers), console, loop=partial(sabotaged_loop, type(task), disturbed, kills)
+                    variant(disturbed, workers), console, loop=partial(sabotaged_loop, task_type_of, disturbed, kills)
                 )
             except RunError:
                 if not disturbed.exists(f"drill/killed-{kills[1]}"):

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain_jobs.commands.trained import trained_model, writing_into
-from raytrain_jobs.config.loading import require_data_folder
+from rich.console import Console
+
+from raytrain_jobs.commands.trained import Trained, inferring, read_trained
 from raytrain_jobs.console.messages import progress_console
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.engine.evaluation import Evaluator
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.runs.folder import unique_stamp
-from raytrain_jobs.runs.history import write_picture
-from raytrain_jobs.runs.tables import csv_bytes
+from raytrain_jobs.storage.folder import unique_stamp
+from raytrain_jobs.storage.history import write_picture
+from raytrain_jobs.storage.tables import csv_bytes
 
 log = logging.getLogger(__name__)
 
-_WORST_SHOWN = 5
+_DATA_KEYS = ("data.root", "data.format", "data.labels")
 
 
 @dataclass(frozen=True)
@@ -39,49 +40,54 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
     """Scores a run's weights on a split of its data, and writes a score for each sample.
 
     Args:
-        run: The run folder.
+        run: A run folder, or a search's for its best trial.
         overrides: `key=value` changes: where the data is, and how inference runs.
         split: train, val, test or all.
         weights: best or last.
     """
     if split not in ("train", "val", "test", "all"):
         raise InputError(f"split is {split!r}, but must be train, val, test or all.")
-    with (
-        progress_console() as console,
-        trained_model(run, weights, overrides, ("data.root", "data.format")) as trained,
-        writing_into(trained.run.path("eval")),
-    ):
-        task, evaluator, results = trained.task, Evaluator(), f"eval/{split}-{weights}"
-        require_data_folder(task.job)
-        samples = task.scoring_samples(split)
-        if changes := sorted(override for override in overrides if not override.startswith("run.")):
-            results += f"-{zlib.crc32(repr(changes).encode()):08x}"  # other data must not replace the run's own scores
-        staging = f"eval/.{unique_stamp()}"
+    with progress_console() as console:
+        trained = read_trained(run, weights, overrides, _DATA_KEYS)
+        if trained.run.is_file(""):
+            raise InputError(f"{trained.run.location} is a weights file; give its run folder, where the scores go.")
+        try:
+            with inferring(trained.task):
+                return _score(trained, split, f"eval/{split}-{weights}", overrides, console)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write into {trained.run.location} ({error}); copy the run to where you can."
+            ) from error
 
-        def score(into: Evaluator, index: int, with_picture: bool) -> None:
-            into.feed(task, trained.model, samples, index, with_picture)
-            if with_picture:
-                write_picture(trained.run, staging, samples.names[index], into.pictures.pop(index))
 
-        for index in counted(range(len(samples.names)), "Scoring", console):
-            score(evaluator, index, task.pictures_every_scored_sample)
-        worst = evaluator.worst_first(task)[:_WORST_SHOWN]
-        for index in () if task.pictures_every_scored_sample else worst:
-            score(Evaluator(), index, with_picture=True)
-        rows = [{"sample": name, **evaluator.scores[index]} for index, name in enumerate(samples.names)]
-        trained.run.write(f"{staging}/scores.csv", csv_bytes(rows))
-        trained.run.delete(results)
-        trained.run.move(staging, results)
-        summary = evaluator.summarise(task)
-        if summary.warning:
-            log.warning("%s", summary.warning)
+def _score(trained: Trained, split: str, results: str, overrides: tuple[str, ...], console: Console) -> EvalResult:
+    task, model, evaluator = trained.task, trained.model(), Evaluator()
+    samples = task.scoring_samples(split)
+    if changes := sorted(override for override in overrides if not override.startswith("run.")):
+        results += f"-{zlib.crc32(repr(changes).encode()):08x}"  # other data must not replace the run's own scores
+    staging = f"eval/.{unique_stamp()}"
+
+    for index in counted(range(len(samples.names)), "Scoring", console):
+        evaluator.feed(task, model, samples, index, with_picture=task.pictures_every_scored_sample)
+        if index in evaluator.pictures:
+            write_picture(trained.run, staging, samples.names[index], evaluator.pictures.pop(index))
+    for index, picture in evaluator.worst.items():
+        if picture is not None:
+            write_picture(trained.run, staging, samples.names[index], picture)
+    rows = [{"sample": name, **evaluator.scores[index]} for index, name in enumerate(samples.names)]
+    trained.run.write(f"{staging}/scores.csv", csv_bytes(rows))
+    trained.run.delete(results)
+    trained.run.move(staging, results)
+    summary = evaluator.summarise(task)
+    if summary.warning:
+        log.warning("%s", summary.warning)
     return EvalResult(
         run=trained.run.location,
-        step=trained.step,
+        step=trained.weights.scores.step,
         split=split,
         metrics=summary.metrics,
         samples=len(rows),
         table=summary.table,
-        worst=[rows[index] for index in worst],
+        worst=[rows[index] for index in evaluator.worst],
         scores_file=trained.run.child(f"{results}/scores.csv").location,
     )

@@ -2,8 +2,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from raytrain_jobs.commands.trained import trained_model, writing_into
-from raytrain_jobs.console.messages import progress_console
+from raytrain_jobs.commands.places import writing_into
+from raytrain_jobs.commands.trained import inferring, read_trained
+from raytrain_jobs.console.messages import progress_console, quietly
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.errors import InputError
 
@@ -21,16 +22,18 @@ def export(
     """Writes a run's model in a form that other programs read.
 
     Args:
-        run: The run folder.
+        run: A run folder, a search's folder or a weights file.
         overrides: `key=value` changes to how it is exported.
-        format: mesh, for a rendering run.
-        out: A .ply file, or a folder for a mesh of each frame.
+        format: onnx for segmentation and counting, or mesh for rendering.
+        out: A .onnx or .ply file, or a folder; a person gets a mesh of each frame there.
         weights: best or last.
     """
-    with progress_console() as console, trained_model(run, weights, overrides) as trained, writing_into(out) as path:
+    with progress_console() as console, writing_into(out) as path:
+        trained = read_trained(run, weights, overrides)
         task = trained.task
         if format not in task.export_formats:
-            fix = f"use {' or '.join(task.export_formats)}" if task.export_formats else "it has no export yet"
+            fix = f"use {' or '.join(task.export_formats)}" if task.export_formats else "it has no export"
             raise InputError(f"format is {format!r}, which a {task.job.task} run does not have; {fix}.")
-        files = list(counted(task.export(trained.model, format, path), "Exporting", console))
+        with inferring(task), quietly():
+            files = list(counted(task.export(trained.model(), format, path), "Exporting", console))
     return ExportResult(trained.run.location, path, files)

@@ -1,12 +1,28 @@
+import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from raytrain_jobs.commands.trained import trained_model, writing_into
-from raytrain_jobs.console.messages import progress_console
+from torch import Tensor
+
+from raytrain_jobs.commands.places import writing_into
+from raytrain_jobs.commands.trained import Trained, inferring, read_trained, restore_model
+from raytrain_jobs.console.messages import progress_console, quietly
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.data_paths import data_path
+from raytrain_jobs.storage.tables import csv_bytes
+from raytrain_jobs.tasks import build_task
+from raytrain_jobs.vision.camera_task import CameraTask
+from raytrain_jobs.vision.outputs import write_output
+from raytrain_jobs.vision.prediction import FilePredictor, Predicted, images_to_predict, refuse_other_files
+from raytrain_jobs.vision.task import ImageTask
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -15,6 +31,8 @@ class PredictResult:
     out: Path
     files: list[Path]
     """The predictions, without their overlays."""
+    unreadable: list[str] = field(default_factory=list)
+    """The inputs that were left out."""
 
 
 def predict(
@@ -23,27 +41,93 @@ def predict(
     *overrides: str,
     out: str | os.PathLike[str],
     orbit: bool = False,
+    probabilities: bool = False,
+    workers: int = 0,
     weights: str = "best",
 ) -> PredictResult:
     """Writes a run's predictions for new input.
 
     Args:
-        run: The run folder.
-        source: An image or a folder of images; for rendering, a transforms JSON.
+        run: A run folder, a search's folder or a weights file.
+        source: An image or a folder of images, as a path or URI; for rendering, a transforms JSON.
         overrides: `key=value` changes to how inference runs.
         out: The folder to write into.
         orbit: For rendering, write a turntable animation.
+        probabilities: For segmentation, also write each class's probabilities.
+        workers: Spread the images over this many Ray workers; 0 predicts in this process.
         weights: best or last.
     """
     if source is None and not orbit:
         raise InputError("There is nothing to predict; give an input, or --orbit for a rendering run.")
-    source_path = None if source is None else Path(source).expanduser().absolute()
-    if source_path and not source_path.exists():
-        raise InputError(f"{source_path} does not exist; check the path of the input.")
-    with progress_console() as console, trained_model(run, weights, overrides) as trained, writing_into(out) as folder:
-        task, model = trained.task, trained.model
-        written = chain(
-            task.predict(model, source_path, folder) if source_path else (), task.orbit(model, folder) if orbit else ()
-        )
-        files = list(dict.fromkeys(counted(written, "Predicting", console)))
-    return PredictResult(trained.run.location, folder, files)
+    if workers < 0:
+        raise InputError(f"--workers is {workers}; give 0 or more.")
+    path = None if source is None else data_path(source)
+    if path and not path.exists():
+        raise InputError(f"{path} does not exist; check the path of the input.")
+    with progress_console() as console, writing_into(out) as folder:
+        trained = read_trained(run, weights, overrides, ("run.address",) if workers else ())
+        task, name = trained.task, trained.task.job.task
+        if probabilities and name != "segmentation":
+            raise InputError(f"--probabilities is for segmentation runs, and this is {name}; leave it out.")
+        if isinstance(task, CameraTask):
+            if workers:
+                raise InputError("--workers is for folders of images, and this is a rendering run; leave it out.")
+            with inferring(task):
+                model = trained.model()
+                written = chain(
+                    task.predict(model, path, folder) if path else (), task.orbit(model, folder) if orbit else ()
+                )
+                return PredictResult(
+                    trained.run.location, folder, list(dict.fromkeys(counted(written, "Rendering", console)))
+                )
+        if orbit or path is None:
+            raise InputError(f"--orbit is for rendering runs, and this is {name}; give an input instead.")
+        if not isinstance(task, ImageTask):
+            raise InputError(f"The task {name} cannot predict; derive it from ImageTask.")
+        images = images_to_predict(path, folder)
+        refuse_other_files(task, images, folder)
+        location = str(source if "://" in str(source) else path)
+        with inferring(task), quietly():
+            results = _predictions(trained, location, list(images.items()), probabilities, workers)
+            return _write(trained, task.table_file, counted(results, "Predicting", console, len(images)), folder)
+
+
+def _predictions(
+    trained: Trained, location: str, images: list[tuple[str, str]], probabilities: bool, workers: int
+) -> Iterable[Predicted]:
+    job = trained.task.job
+    if not workers:
+        return map(FilePredictor(trained.task, trained.model(), location, probabilities), images)  # type: ignore[arg-type]
+    from raytrain_jobs.runtime.ray_data import map_on_cluster
+
+    job.run.workers = min(workers, len(images))
+    return map_on_cluster(
+        job, partial(_start_worker, job.model_dump(), trained.weights.tensors, location, probabilities), images
+    )
+
+
+def _start_worker(job: dict[str, Any], tensors: dict[str, Tensor], location: str, probabilities: bool) -> FilePredictor:
+    task: Any = build_task(job)
+    return FilePredictor(task, restore_model(task, tensors), location, probabilities)
+
+
+def _write(trained: Trained, table_file: str, results: Iterable[Predicted], out: Path) -> PredictResult:
+    files, rows, errors = [], [], {}
+    try:
+        for result in results:
+            if result.error:
+                log.warning("%s", result.error)
+                errors[result.image] = result.error
+                continue
+            for name, content in result.files.items():
+                write_output(out / name, content)
+            rows += [{"image": result.image, **result.row}] if result.row else []
+            files += [] if result.row else [out / name for name in result.files][:1]
+    finally:  # an interruption does not lose the rows before it
+        if rows:
+            write_output(out / table_file, csv_bytes(sorted(rows, key=lambda row: row["image"])))
+            (out / f".{table_file}.predicted").touch()
+            files.append(out / table_file)
+    if not files:
+        raise InputError(f"No image could be read. {next(iter(errors.values()), '')}")
+    return PredictResult(trained.run.location, out, sorted(files), sorted(errors))

@@ -1,74 +1,91 @@
-"""Rebuilds a trained model from a weights file, for `eval` and `predict`."""
+"""Rebuilds a trained model from a weights file."""
 
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from raytrain_jobs.config.loading import flatten, read_job
+from raytrain_jobs.config.loading import read_job, set_value
+from raytrain_jobs.config.section import flatten
 from raytrain_jobs.engine.hardware import local_cores, local_device, torch_threads
 from raytrain_jobs.engine.seeding import restored_generators
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.runs.folder import RunFolder
-from raytrain_jobs.runs.recipe import stored_data_root
-from raytrain_jobs.runs.weights import read_weights
 from raytrain_jobs.runtime.faults import explain_fault
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.recipe import stored_values
+from raytrain_jobs.storage.search import best_run
+from raytrain_jobs.storage.weights import Weights, parse_weights, read_weights
 from raytrain_jobs.tasks import build_task
 
 log = logging.getLogger(__name__)
+_ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code")
 
 
 @dataclass(frozen=True)
 class Trained:
     run: RunFolder
+    """The run folder, or the one weights file."""
     task: Task
-    model: nn.Module
-    step: int
+    weights: Weights
+
+    def model(self) -> nn.Module:
+        return restore_model(self.task, self.weights.tensors)
 
 
-@contextmanager
-def trained_model(
-    folder: str | os.PathLike[str], which: str, overrides: Sequence[str], data_keys: tuple[str, ...] = ()
-) -> Iterator[Trained]:
+def restore_model(task: Task, tensors: dict[str, Tensor]) -> nn.Module:
+    device = local_device(task.job.run.gpu)
+    with restored_generators(device):
+        model = task.build_model(first_start=False)
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise InputError(f"The weights do not fit the model; restore the code that trained them. {error}") from error
+    return model.to(device).requires_grad_(False).eval()
+
+
+def read_trained(
+    location: str | os.PathLike[str], which: str, overrides: Sequence[str], more_keys: tuple[str, ...] = ()
+) -> Trained:
+    """From a run folder, a search's folder or a weights file."""
     if which not in ("best", "last"):
         raise InputError(f"weights is {which!r}, but must be best or last.")
-    run = RunFolder.at(folder)
+    run = RunFolder.at(location)
     try:
-        if not run.exists("") or run.is_file(""):
+        if not run.exists(""):
             raise InputError(f"{run.location} is not a folder; give a run folder, such as runs/NAME.")
-        log.info("Run folder: %s", run.location)
-        weights = read_weights(run, which)
+        if run.is_file(""):
+            weights, latest = parse_weights(run.read(""), str(run.location)), {}
+        else:
+            run = best_run(run)
+            log.info("Run folder: %s", run.location)
+            weights, latest = read_weights(run, which), flatten(stored_values(run))
     except OSError as error:
         raise InputError(f"Cannot read {run.location} ({error}); check the path and your access to it.") from error
-    # The data may have moved since these weights were written. How the run was placed does not carry over.
-    stored: dict[str, Any] = weights.job | {"run": {}}
-    stored["data"]["root"] = stored_data_root(run) or stored["data"]["root"]
+    # The data and the code may have moved since these weights were written. How the run was placed does not carry over.
+    stored: dict[str, Any] = weights.job | {"run": {}, "tune": {}}
+    for key in ("data.root", "run.code"):
+        set_value(stored, key, latest.get(key) or flatten(weights.job).get(key, []))
     task = build_task(read_job(stored, overrides))
-    allowed = dict.fromkeys([*data_keys, *task.job.inference_keys, "run.gpu", "run.cpus"])
+    allowed = dict.fromkeys([*more_keys, *task.job.inference_keys, *_ALWAYS_ALLOWED])
     for key in flatten(read_job({}, overrides)):
         if key not in allowed:
             raise InputError(f"{key} cannot be changed here; the keys that can are {', '.join(allowed)}.")
-    settings = task.job.run
-    device = local_device(settings.gpu)
-    with restored_generators(device), torch_threads(local_cores() if settings.cpus == "auto" else settings.cpus):
-        model = task.build_model(first_start=False)
-        model.load_state_dict(weights.tensors)
-        try:
-            yield Trained(run, task, model.to(device).requires_grad_(False).eval(), weights.scores.step)
-        except (RuntimeError, MemoryError) as error:
-            raise explain_fault(error, task.job) from error
+    return Trained(run, task, weights)
 
 
 @contextmanager
-def writing_into(out: str | os.PathLike[str]) -> Iterator[Path]:
-    path = Path(out).expanduser().absolute()
-    try:
-        yield path
-    except OSError as error:
-        raise InputError(f"Cannot write {path} ({error}); choose a place that can be written.") from error
+def inferring(task: Task) -> Iterator[None]:
+    settings = task.job.run
+    with (
+        restored_generators(local_device(settings.gpu)),
+        torch_threads(local_cores() if settings.cpus == "auto" else settings.cpus),
+    ):
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            raise explain_fault(error, task.job) from error

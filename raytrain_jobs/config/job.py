@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
 from raytrain_jobs.config.optimization import OptimizerSection, ScheduleSection
+from raytrain_jobs.config.own_code import import_own
+from raytrain_jobs.config.search import TuneSection
 from raytrain_jobs.config.section import (
     Auto,
     Count,
@@ -23,7 +26,30 @@ from raytrain_jobs.config.section import (
 
 class DataSection(Section):
     root: Text
-    """The data set's folder."""
+    """The data set's folder, or an s3:// or gs:// URI."""
+
+
+class ModelSection(Section):
+    init_from: Text | None = None
+    """A run folder, a weights file or a PyTorch state dict to start from."""
+
+
+class FactorySection(Section):
+    """A section whose built-in part the user's own function can replace."""
+
+    factory: Text | None = None
+    """`module:function` that makes your own instead: see [extending](extending.md)."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Settings for that function."""
+
+    def own_keys(self) -> list[str]:
+        return [key for key in type(self).model_fields if key not in FactorySection.model_fields]
+
+    def check_factory(self, *replaced: str) -> None:
+        if self.factory:
+            self.refuse_unused(*replaced, because="with a factory")
+        else:
+            self.refuse_unused("options", because="without a factory")
 
 
 class TrainSection(Section):
@@ -43,6 +69,8 @@ class TrainSection(Section):
     """Of the forward pass in training. `auto` is settled at the first start and recorded."""
     exact: bool = False
     """Add gradients in a fixed order, for the same bits on any number of workers."""
+    compile: bool = False
+    """Run the model's training pass through `torch.compile`."""
     clip_value: Positive | None = None
     """Clamp each gradient element to this size."""
     clip_norm: Positive | None = None
@@ -76,6 +104,10 @@ class RunSection(Section):
     """Cores, and so torch threads, of each worker; `auto` shares out what there is."""
     loader_processes: Whole | Auto = "auto"
     """Processes that load data for each worker; `auto` is none on CPUs and up to 8 with a GPU."""
+    cache_mb: Whole = 2048
+    """Memory of each worker for decoded training images, in MiB."""
+    code: list[Text] = Field(default_factory=list)
+    """Folders that hold your own modules. The job file's folder and the working directory are found by themselves."""
     address: Text | None = None
     """An existing Ray cluster, as for `ray.init`. By default RAY_ADDRESS, or else a private local Ray."""
     storage: Text = "runs"
@@ -87,11 +119,13 @@ class RunSection(Section):
     retries: Whole = 3
     """Restarts after a lost worker or node."""
     timeout: Duration = "30m"
-    """How long to wait for machines, or for a worker that makes no progress."""
+    """How long to wait for machines, for an object store, or for a worker that makes no progress."""
     log_every: Count = 20
     """Steps between rows of the training history."""
     previews: Whole | list[Text] = 4
     """Validation samples to save as pictures: a number, or their names."""
+    trackers: list[Literal["tensorboard", "mlflow", "wandb"]] = Field(default=["tensorboard"])
+    """Where the history goes, besides the run folder's Parquet files."""
 
     @property
     def worker_range(self) -> tuple[int, int]:
@@ -100,7 +134,11 @@ class RunSection(Section):
 
 
 class Job(Section):
-    defaults: ClassVar[dict[str, Any]] = {}
+    defaults: ClassVar[dict[str, Any]] = {
+        "optimizer": {"name": "adamw"},
+        "schedule": {"name": "cosine"},
+        "train": {"epochs": 10, "batch_size": 32},
+    }
     """The task's recipe, which fills in what a job leaves out of the shared sections."""
     default_micro_batch_size: ClassVar[int] = 4
     inference_keys: ClassVar[tuple[str, ...]] = ()
@@ -109,14 +147,16 @@ class Job(Section):
     name: Text
     """The run folder's name; by default the job file's."""
     task: str
-    """What to train."""
+    """`counting`, `rendering`, `segmentation`, or your own as `module:Class`."""
     seed: Whole = 0
     """Decides the first weights, the order of samples and every random draw."""
     data: DataSection
+    model: ModelSection = Field(default_factory=ModelSection)
     optimizer: OptimizerSection
     schedule: ScheduleSection
     train: TrainSection
     run: RunSection = Field(default_factory=RunSection)
+    tune: TuneSection = Field(default_factory=TuneSection)
 
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,7 +164,11 @@ class Job(Section):
 
     def trained_groups(self) -> tuple[str, ...]:
         """Names of the parameter groups that this job updates."""
-        raise NotImplementedError
+        return ("all",)
+
+    def call_factory(self, key: str) -> Any:
+        """What the user's function under this dotted key makes of the job."""
+        return import_own(key, attrgetter(key)(self), self.run.code)(self)
 
     def synchronises_norm(self) -> bool:
         """Whether the model's forward pass itself talks to the other workers."""

@@ -1,7 +1,6 @@
 """Reads a job file, applies `key=value` overrides and the task's defaults, and checks the result."""
 
 import copy
-import io
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,13 +8,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import YAMLError
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.messages import explain
+from raytrain_jobs.config.own_code import find_own_code
 from raytrain_jobs.config.text import read_text
+from raytrain_jobs.config.yaml import MOST_BYTES, parse_yaml
 from raytrain_jobs.errors import InputError
 
 JobT = TypeVar("JobT", bound=Job)
@@ -23,59 +21,34 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _LENGTH_KEYS = {"epochs", "steps"}
 # Their overrides are never read as YAML: `name=007` and `data.root=a #1` mean what they say.
-_TEXT_KEYS = {"name", "data.root", "run.storage"}
-# A web page gives no-break spaces where YAML needs real ones.
-_PASTED_SPACES = re.compile(r"^[ \u00a0]+|(?<=[:,])\u00a0", re.MULTILINE)
-
-
-class _DatesAsText(SafeConstructor):
-    """A run may be called 2026-01-31."""
-
-
-_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-
-
-def parse_yaml(text: str, source: str) -> Any:
-    reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _DatesAsText
-    try:
-        return reader.load(_PASTED_SPACES.sub(lambda match: " " * len(match[0]), text))
-    except (YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        fix = "indent with spaces, not tabs" if "\\t" in problem else "correct it, or put text in quotes"
-        where = f", line {mark.line + 1}," if mark else ""
-        raise InputError(f"{source}{where} is not valid YAML ({problem}); {fix}.") from error
-
-
-def dump_yaml(values: Mapping[str, Any]) -> str:
-    writer, text = YAML(), io.StringIO()
-    writer.default_flow_style = None
-    writer.width = 110
-    writer.dump(dict(values), text)
-    return text.getvalue()
+_TEXT_KEYS = {"name", "data.root", "data.labels", "data.group_by", "model.init_from", "run.storage"}
 
 
 def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The job as plain, unchecked values."""
+    folders = [Path.cwd()]
     if isinstance(source, Mapping):
         values = copy.deepcopy(dict(source))
     else:
         path = Path(source).expanduser()
-        values = parse_yaml(read_text(path), str(path))
+        values = parse_yaml(read_text(path, MOST_BYTES), str(path))
         if not isinstance(values, dict):
             raise InputError(f"{path} is not a job file; it needs keys such as `task:` and `data:`.")
         values.setdefault("name", path.stem)
+        folders.insert(0, path.absolute().parent)
     for override in overrides:
-        _apply_override(values, override)
+        key, _, text = override.partition("=")
+        if not text or not all(key.split(".")):
+            raise InputError(f"{override!r} is not an override; write key=value, as in train.epochs=10.")
+        is_text = key in _TEXT_KEYS and (key == "name" or text not in ("none", "null"))
+        set_value(values, key, text if is_text else parse_yaml(text, f"The value of {key}"))
+    if found := find_own_code(values, folders):
+        set_value(values, "run.code", found)
     return values
 
 
-def _apply_override(values: dict[str, Any], override: str) -> None:
-    key, _, text = override.partition("=")
-    *parents, leaf = key.split(".")
-    if not text or not all([*parents, leaf]):
-        raise InputError(f"{override!r} is not an override; write key=value, as in train.epochs=10.")
+def set_value(values: dict[str, Any], key: str, value: Any) -> None:
+    *parents, leaf = key.split(".", 2 if key.startswith("tune.space.") else -1)  # a space's own keys have dots
     for depth, parent in enumerate(parents, start=1):
         below = values.get(parent)
         if below is not None and not isinstance(below, dict):
@@ -86,12 +59,12 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     if parents == ["train"] and leaf in _LENGTH_KEYS:
         for length_key in _LENGTH_KEYS:
             values.pop(length_key, None)
-    values[leaf] = text if key in _TEXT_KEYS else parse_yaml(text, f"The value of {key}")
+    values[leaf] = value
 
 
 def check_job(job_type: type[JobT], values: Mapping[str, Any], base: Path | None = None) -> JobT:
     """The typed job, with paths made absolute against `base` (by default the working directory)."""
-    filled = {"name": values.get("task"), "data": {}, **values}
+    filled = {"name": str(values.get("task")).rpartition(":")[2], "data": {}, **values}
     for section, defaults in job_type.defaults_for(values).items():
         filled[section] = _with_defaults(values.get(section), defaults)
     try:
@@ -99,10 +72,9 @@ def check_job(job_type: type[JobT], values: Mapping[str, Any], base: Path | None
     except ValidationError as error:
         raise InputError(explain(error, job_type, filled)) from None
     job.data.root = _absolute("data.root", job.data.root, base)
-    if not job.run.storage.startswith(("s3://", "gs://")):
-        job.run.storage = _absolute("run.storage", job.run.storage, base)
-    elif "@" in job.run.storage:
-        raise InputError("run.storage holds credentials, which would be stored with the run; use the environment.")
+    job.run.storage = _absolute("run.storage", job.run.storage, base)
+    if job.model.init_from:
+        job.model.init_from = _absolute("model.init_from", job.model.init_from, base)
     return job
 
 
@@ -118,19 +90,18 @@ def _with_defaults(given: Any, defaults: dict[str, Any]) -> Any:
 
 
 def _absolute(key: str, path: str, base: Path | None) -> str:
-    if "://" in path:
-        raise InputError(f"{key} is {path!r}, which is not supported; give a local or mounted folder.")
-    return os.path.normpath((base or Path.cwd()) / os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    if "://" not in path:
+        return os.path.normpath((base or Path.cwd()) / os.path.expanduser(path))  # noqa: PTH111 (never raises)
+    if has_credentials(path):
+        raise InputError(f"{key} holds credentials, which would be stored with the run; use the environment.")
+    if not path.startswith(("s3://", "gs://")):
+        raise InputError(f"{key} is {path!r}, which is not supported; give a folder, or an s3:// or gs:// URI.")
+    return path
 
 
-def require_data_folder(job: Job) -> None:
-    if not Path(job.data.root).is_dir():
-        raise InputError(f"data.root is {job.data.root}, which is not a folder; point it at your data set.")
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested values by dotted key."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+def has_credentials(text: str) -> bool:
+    return bool(
+        re.search(
+            r"://[^/@\s]*@|://[^/:\s]+:[^\d\s/][^@\s]*@|[?&][\w-]*(secret|token|key|signature|password)\w*=", text, re.I
+        )
+    )

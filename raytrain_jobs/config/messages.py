@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from raytrain_jobs.config.search import Dimension
 from raytrain_jobs.config.section import Section, alternatives, is_section
 
 _EXPECTED = {
@@ -29,6 +30,8 @@ def explain(error: ValidationError, job_type: type[Section], values: dict[str, A
     for detail in error.errors():
         by_key.setdefault(_dotted_key(detail, values), []).append(detail)
     known = list(dict.fromkeys(dotted_keys(job_type)))
+    searched = {key.rpartition(".")[0] for key in by_key if key.startswith("tune.space.")}
+    known += [f"{key}.{kind}" for key in searched for kind in Dimension.model_fields]
     # A union also complains about a whole list in which one item is wrong.
     deepest = [key for key in by_key if not any(other.startswith(f"{key}[") for other in by_key)]
     return "\n".join(_sentence(key, by_key[key], known) for key in deepest)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -86,7 +86,7 @@ def _check_duration(duration: str) -> str:
     return duration
 
 
-def _check_range(bounds: list[Any]) -> list[Any]:
+def check_range(bounds: list[Any]) -> list[Any]:
     if len(bounds) != 2 or bounds[0] > bounds[1]:
         raise ValueError("a pair [lowest, highest]")
     return bounds
@@ -105,5 +105,13 @@ NonNegative = Annotated[float, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Duration = Annotated[str, AfterValidator(_check_duration)]
-Range = Annotated[list[Positive], AfterValidator(_check_range)]
-CountRange = Annotated[list[Count], AfterValidator(_check_range)]
+Range = Annotated[list[Positive], AfterValidator(check_range)]
+CountRange = Annotated[list[Count], AfterValidator(check_range)]
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -11,22 +11,25 @@ from typing import Any, TextIO
 
 from rich.console import Console
 
+from raytrain_jobs.console.counting import Counting
 from raytrain_jobs.console.tables import plain_console, printable
-from raytrain_jobs.runs.folder import RunFolder
+from raytrain_jobs.storage.folder import RunFolder
 
 LOG_FILE = "logs/train.log"
 _package_log = logging.getLogger("raytrain_jobs")
 
 
 class _ConsoleHandler(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__(logging.INFO)
-        self._console = console
+    def __init__(self, console: Console, counting: Counting) -> None:
+        super().__init__()
+        self._console, self._counting = console, counting
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(record.getMessage())
-        if text not in self._said:
+        if progress := getattr(record, "progress", None):
+            self._counting.show(text, *progress)
+        elif record.levelno >= logging.INFO and text not in self._said:
             self._said.add(text)
             self._console.print(text, style="yellow" if record.levelno >= logging.WARNING else None)
 
@@ -57,7 +60,7 @@ def _handled_by(handler: logging.Handler) -> Iterator[None]:
 def progress_console() -> Iterator[Console]:
     """Standard error, which also gets the package's notices."""
     console = plain_console(sys.stderr)
-    with _handled_by(_ConsoleHandler(console)):
+    with Counting(console) as counting, _handled_by(_ConsoleHandler(console, counting)):
         yield console
 
 
@@ -76,6 +79,7 @@ def log_file(run: RunFolder, capture_output: bool) -> Iterator[None]:
             io.TextIOWrapper(_LossyFile(path, "a"), "utf-8", "backslashreplace", line_buffering=True)
         )
         handler = logging.StreamHandler(stream)
+        handler.addFilter(lambda record: not hasattr(record, "progress"))
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         stack.enter_context(_handled_by(handler))
         if capture_output:

@@ -2,17 +2,17 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from datetime import timedelta
 from typing import Self, TypeVar
 
 from rich.console import Console, Group
 from rich.live import Live
-from rich.progress import track
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from raytrain_jobs.console.counting import Counting
 from raytrain_jobs.console.tables import named_numbers, print_table, printable
 from raytrain_jobs.engine.events import Event, Notice, Saved, Started, Stepped, Validated
 
@@ -73,5 +73,9 @@ class TrainingDisplay:
             self._console.print(f"{position}  {losses}  {speed}  {eta}")
 
 
-def counted(items: Iterable[T], doing: str, console: Console) -> Iterator[T]:
-    yield from track(items, doing, console=console, transient=True) if console.is_terminal else items
+def counted(items: Iterable[T], doing: str, console: Console, total: int | None = None) -> Iterator[T]:
+    total = len(items) if isinstance(items, Sized) else total
+    with Counting(console) as counting:
+        for done, item in enumerate(items, start=1):
+            yield item
+            counting.show(doing, done, total)

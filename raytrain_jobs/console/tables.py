@@ -30,12 +30,17 @@ def named_numbers(values: Mapping[str, Any]) -> str:
 
 
 def print_table(console: Console, rows: Sequence[Mapping[str, Any]]) -> None:
-    if not rows:
-        return
+    if rows:
+        console.print(as_table(console, rows))
+
+
+def as_table(console: Console, rows: Sequence[Mapping[str, Any]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None)
     columns = list(dict.fromkeys(column for row in rows for column in row))
     for column in columns:
-        table.add_column(column, justify="left" if isinstance(rows[0].get(column), str) else "right", overflow="fold")
+        table.add_column(
+            printable(column), justify="left" if isinstance(rows[0].get(column), str) else "right", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(number(row.get(column)) for column in columns))
-    console.print(table)
+    return table

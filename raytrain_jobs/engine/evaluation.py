@@ -1,9 +1,10 @@
 """Scores a split: workers share out the samples, without padding, and merge sums and counts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from raytrain_jobs.engine.seeding import Purpose, seed_generators
 from raytrain_jobs.engine.task import Samples, Summary, Task, Totals
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError, name_some
+
+_WORST_KEPT = 5
 
 
 def add_totals(totals: Totals, more: Totals) -> Totals:
@@ -32,6 +35,8 @@ class Evaluator:
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     losses: dict[int, dict[str, float]] = field(default_factory=dict)
     pictures: dict[int, Tensor] = field(default_factory=dict)
+    worst: dict[int, Tensor | None] = field(default_factory=dict)
+    """Pictures of the few samples with the worst scores."""
 
     def feed(self, task: Task, model: nn.Module, samples: Samples, index: int, with_picture: bool) -> None:
         device = next(model.parameters()).device
@@ -41,10 +46,14 @@ class Evaluator:
         with torch.no_grad():
             result = task.evaluate(model, batch)
             totals = {name: value.cpu() for name, value in task.tally(result.output, batch).items()}
-            if with_picture:
-                self.pictures[index] = task.preview(result.output, batch).cpu()
+            self.scores[index] = task.score_sample(totals)
+            worst = self.worst_of(task, [*self.worst, index])
+            picture = task.preview(result.output, batch) if with_picture or index in worst else None
+        picture = picture if picture is None else picture.cpu()
+        if with_picture and picture is not None:
+            self.pictures[index] = picture
+        self.worst = {number: self.worst.get(number, picture) for number in worst}
         self.totals = add_totals(self.totals, totals)
-        self.scores[index] = task.score_sample(totals)
         self.losses[index] = {name: float(value) for name, value in result.named_losses().items()}
 
     def merged(self, other: "Evaluator") -> "Evaluator":
@@ -53,6 +62,7 @@ class Evaluator:
             self.scores | other.scores,
             self.losses | other.losses,
             self.pictures | other.pictures,
+            self.worst | other.worst,
         )
 
     def summarise(self, task: Task) -> Summary:
@@ -60,15 +70,24 @@ class Evaluator:
         losses = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
         return replace(summary, metrics=summary.metrics | losses)
 
-    def worst_first(self, task: Task) -> list[int]:
+    def worst_of(self, task: Task, indices: Iterable[int]) -> list[int]:
         headline = task.headline
         sign = 1 if headline.higher_is_better else -1
-        scored = {i: sign * row[headline.name] for i, row in self.scores.items() if headline.name in row}
-        return sorted(scored, key=lambda index: -math.inf if math.isnan(scored[index]) else scored[index])
+        scored = {i: sign * self.scores[i][headline.name] for i in indices if headline.name in self.scores[i]}
+        return sorted(scored, key=lambda i: (-math.inf if math.isnan(scored[i]) else scored[i], i))[:_WORST_KEPT]
 
 
-def validate(task: Task, model: nn.Module, worker: Worker) -> tuple[Summary, dict[str, Tensor]] | None:
-    """The validation split's summary and preview pictures, the same on every worker. None if told to stop."""
+@dataclass(frozen=True)
+class Validation:
+    summary: Summary
+    scores: list[dict[str, Any]]
+    """A row a sample."""
+    previews: dict[str, Tensor]
+    worst: dict[str, Tensor]
+
+
+def validate(task: Task, model: nn.Module, worker: Worker) -> Validation | None:
+    """The same on every worker. None if told to stop."""
     samples = task.scoring_samples("val")
     previews = preview_indices(task.job.run.previews, samples.names)
     evaluator = Evaluator()
@@ -81,7 +100,13 @@ def validate(task: Task, model: nn.Module, worker: Worker) -> tuple[Summary, dic
     whole = reduce(Evaluator.merged, worker.gather(evaluator))
     if len(whole.scores) < len(samples.names):
         return None
-    return whole.summarise(task), {samples.names[index]: picture for index, picture in whole.pictures.items()}
+    names = samples.names
+    return Validation(
+        whole.summarise(task),
+        [{"sample": name, **whole.scores[index]} for index, name in enumerate(names)],
+        {names[index]: picture for index, picture in whole.pictures.items()},
+        {names[i]: picture for i in whole.worst_of(task, whole.worst) if (picture := whole.worst[i]) is not None},
+    )
 
 
 def preview_indices(choice: int | list[str], names: Sequence[str]) -> set[int]:

@@ -33,11 +33,14 @@ class Validated:
     step: int
     summary: Summary
     is_best: bool
+    is_last: bool
 
 
 @dataclass(frozen=True)
 class Saved:
     step: int
+    final_step: int
+    """The last step whose history is complete: this one, unless its validation is still due."""
 
 
 @dataclass(frozen=True)

@@ -89,3 +89,16 @@ def deterministic_kernels(tell: Callable[[str], None]) -> Iterator[None]:
     finally:
         warnings.showwarning = show
         torch.use_deterministic_algorithms(was_on, warn_only=was_warn_only)
+
+
+@contextmanager
+def fast_gpu_kernels(exact: bool) -> Iterator[None]:
+    """TF32 in matrix products and, unless the bits must repeat, the convolutions that cuDNN finds fastest."""
+    precision, benchmark = torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = not exact
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.benchmark = benchmark

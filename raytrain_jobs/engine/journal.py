@@ -5,20 +5,19 @@ import time
 from collections import deque
 from statistics import fmean, median_low
 
-from torch import Tensor
-
+from raytrain_jobs.engine.evaluation import Validation
 from raytrain_jobs.engine.events import Notice, Stepped, Validated
 from raytrain_jobs.engine.hardware import peak_memory_bytes
 from raytrain_jobs.engine.plan import Plan
 from raytrain_jobs.engine.state import TrainState, portable
 from raytrain_jobs.engine.step import StepOutcome
-from raytrain_jobs.engine.task import Summary, Task
+from raytrain_jobs.engine.task import Task
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.runs.folder import RunFolder
-from raytrain_jobs.runs.history import History
-from raytrain_jobs.runs.status import Scores, update_status
-from raytrain_jobs.runs.weights import Weights, read_weights, write_weights
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.history import History, write_validation
+from raytrain_jobs.storage.status import Scores, Start, read_status, update_status
+from raytrain_jobs.storage.weights import Weights, read_weights, write_weights
 
 WINDOW_STEPS = 20
 
@@ -26,7 +25,9 @@ WINDOW_STEPS = 20
 class Journal:
     def __init__(self, task: Task, plan: Plan, state: TrainState, worker: Worker, run: RunFolder) -> None:
         self._task, self._plan, self._state, self._worker, self._run = task, plan, state, worker, run
-        self.history = History(run, state.progress.step)
+        self.history = History(run, state.progress.step, "tensorboard" in task.job.run.trackers)
+        start = Start(step=state.progress.step, workers=worker.world_size)
+        update_status(run, starts=[*read_status(run).starts, start])
         self._timings: deque[tuple[float, float]] = deque(maxlen=WINDOW_STEPS)
         self._began = (time.perf_counter(), state.progress.step)
         try:  # the file may be newer than the checkpoint, and only a better score replaces it
@@ -54,18 +55,29 @@ class Journal:
             for name, picture in outcome.pictures.items():
                 self.history.add_picture(step, "train", name, picture)
 
-    def validated(self, summary: Summary, pictures: dict[str, Tensor]) -> None:
-        step, headline = self._state.progress.step, self._task.headline
+    def validated(self, validation: Validation) -> None:
+        progress, headline, summary = self._state.progress, self._task.headline, validation.summary
+        step = progress.step
         self.history.add(step, "val", summary.metrics)
-        for name, picture in pictures.items():
+        for name, picture in validation.previews.items():
             self.history.add_picture(step, "val", name, picture)
         score = summary.metrics[headline.name]
         to_beat = self._best.metrics[headline.name] if self._best else None
         if math.isfinite(score) and headline.beats(score, to_beat):
             self._best = Scores(step=step, metrics=summary.metrics)
             self._write_weights("best", self._best)
-        self._worker.emit(Validated(step, summary, is_best=self._best is not None and self._best.step == step))
-        if summary.warning and (step == self._plan.total_steps or self._state.progress.stopped_early):
+            details = {
+                "step": step,
+                "table": summary.table,
+                "confusion": summary.confusion,
+                "scores": validation.scores,
+            }
+            write_validation(self._run, details, validation.worst)
+        self.history.flush()
+        self.write_status("running")  # before the event, on which a search may end the run
+        is_last = step == self._plan.total_steps or progress.stopped_early
+        self._worker.emit(Validated(step, summary, self._best is not None and self._best.step == step, is_last))
+        if summary.warning and is_last:
             self._worker.emit(Notice(summary.warning))
 
     def write_last_weights(self) -> None:

@@ -49,6 +49,7 @@ def load_micro_batches(task: Task, plan: Plan, worker: Worker, first_step: int) 
     processes = task.job.run.loader_processes
     if processes == "auto":
         processes = min(8, worker.cpus - 1) if on_gpu else 0
+    task.cache_bytes //= max(1, processes)  # each process has a cache of its own
     loader = DataLoader(
         _MicroBatches(task, plan),
         sampler=((step, number) for step in range(first_step, plan.total_steps) for number in mine),

@@ -4,13 +4,13 @@ import math
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.evaluation import gather_totals, validate
 from raytrain_jobs.engine.events import Notice, Saved, Started
-from raytrain_jobs.engine.hardware import deterministic_kernels, torch_threads
+from raytrain_jobs.engine.hardware import deterministic_kernels, fast_gpu_kernels, torch_threads
 from raytrain_jobs.engine.journal import WINDOW_STEPS, Journal
 from raytrain_jobs.engine.loader import load_micro_batches
 from raytrain_jobs.engine.norm import start_training_mode
@@ -23,9 +23,9 @@ from raytrain_jobs.engine.step import Signals, Stepper
 from raytrain_jobs.engine.task import Batch, Task
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import RunError, name_some
-from raytrain_jobs.runs.checkpoints import new_checkpoint_name, prune_checkpoints, write_checkpoint
-from raytrain_jobs.runs.folder import RunFolder
-from raytrain_jobs.runs.status import Scores
+from raytrain_jobs.storage.checkpoints import new_checkpoint_name, prune_checkpoints, write_checkpoint
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.status import Scores
 
 MAX_FAULTS_IN_A_ROW = 10
 _PREEMPTION_POLL_SECONDS = 2.0
@@ -79,8 +79,6 @@ class _Loop:
             stopped = signals.stop or (self.progress.validation_due and not preempted)
             if signals.save or stopped or preempted or self.finished or (validated and not worker.manages_checkpoints):
                 self.save()
-            elif validated:
-                self.record("running")
         self.record("finished" if self.finished else "stopped")
 
     def adapt_model(self) -> None:
@@ -98,7 +96,9 @@ class _Loop:
         self.adapt_model()
         progress, started = self.progress, time.perf_counter()
         lr = learning_rate(self.plan, progress.step)
-        outcome = self.stepper.take(batches, lr, self.decide() if self.worker.rank == 0 else Signals())
+        # Only here: validation is in full float32, and its images of many sizes would each be timed anew.
+        with fast_gpu_kernels(self.job.train.exact) if self.worker.device.type == "cuda" else nullcontext():
+            outcome = self.stepper.take(batches, lr, self.decide() if self.worker.rank == 0 else Signals())
         if outcome.applied:
             self.state.update_average()
             progress.updates += 1
@@ -154,7 +154,7 @@ class _Loop:
         start_training_mode(self.state.model)
         if result is None:
             return False
-        (summary, pictures), progress.validation_due = result, False
+        summary, progress.validation_due = result.summary, False
         progress.last = Scores(step=progress.step, metrics=summary.metrics)
         score = summary.metrics[headline.name]
         if math.isfinite(score) and headline.beats(score, progress.best_score):
@@ -163,7 +163,7 @@ class _Loop:
             progress.validations_since_best += 1
         progress.stopped_early = bool(patience and progress.validations_since_best >= patience)
         if self.journal:
-            self.journal.validated(summary, pictures)
+            self.journal.validated(result)
         return True
 
     def save(self) -> None:
@@ -182,7 +182,7 @@ class _Loop:
             self.worker.report(self.reported_metrics(), name, Path(staging) if self.journal else None)
         self.saved_at = time.monotonic()
         self.record("running")
-        self.worker.emit(Saved(self.progress.step))
+        self.worker.emit(Saved(self.progress.step, self.progress.step - self.progress.validation_due))
         if self.journal and self.worker.manages_checkpoints and not self.progress.faults_in_a_row:
             prune_checkpoints(self.folder, self.job.run.keep_checkpoints)
 

@@ -19,7 +19,12 @@ def build_optimizer(config: OptimizerSection, groups: dict[str, Iterable[nn.Para
     if isinstance(config, Sgd):
         nesterov = config.nesterov and config.momentum > 0
         return torch.optim.SGD(
-            param_groups, config.lr, config.momentum, weight_decay=config.weight_decay, nesterov=nesterov
+            param_groups,
+            config.lr,
+            config.momentum,
+            weight_decay=config.weight_decay,
+            nesterov=nesterov,
+            fused=True,
         )
     betas = (config.betas[0], config.betas[1])
     if config.name == "radam":

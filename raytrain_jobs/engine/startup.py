@@ -6,12 +6,13 @@ from raytrain_jobs.engine.plan import check_worker_count
 from raytrain_jobs.engine.seeding import Purpose, seed_generators
 from raytrain_jobs.engine.state import TrainState
 from raytrain_jobs.engine.task import Task
+from raytrain_jobs.engine.transfer import start_from
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.runs import recipe
-from raytrain_jobs.runs.checkpoints import newest_checkpoint, read_checkpoint
-from raytrain_jobs.runs.folder import RunFolder
-from raytrain_jobs.runs.status import read_status, update_status
+from raytrain_jobs.storage import recipe
+from raytrain_jobs.storage.checkpoints import newest_checkpoint, read_checkpoint
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.status import read_status, update_status
 
 
 def settle_hardware(task: Task, worker: Worker, run: RunFolder) -> int:
@@ -51,6 +52,8 @@ def starting_state(task: Task, worker: Worker, run: RunFolder) -> TrainState:
     worker.mark("building the model")
     seed_generators(task.job.seed, Purpose.WEIGHTS)
     model = task.build_model(first_start=checkpoint is None and worker.rank == 0)
+    if checkpoint is None and worker.rank == 0 and task.job.model.init_from:
+        worker.emit(Notice(start_from(task, model, task.job.model.init_from)))
     if checkpoint is None:
         first_weights = worker.from_rank_zero(model.state_dict() if worker.rank == 0 else {})
         if worker.rank > 0:

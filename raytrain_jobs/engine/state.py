@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from raytrain_jobs.engine.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
 from raytrain_jobs.engine.task import Task, Totals
-from raytrain_jobs.runs.checkpoints import Snapshot
-from raytrain_jobs.runs.status import Scores
+from raytrain_jobs.storage.checkpoints import Snapshot
+from raytrain_jobs.storage.status import Scores
 
 
 class Means(BaseModel):

@@ -48,7 +48,8 @@ class _Objective(nn.Module):
 
     def __init__(self, task: Task, model: nn.Module, any_parameter: nn.Parameter) -> None:
         super().__init__()
-        self.task, self.model, self.anchor = task, model, [any_parameter]
+        self.task, self.anchor = task, [any_parameter]
+        self.model = torch.compile(model) if task.job.train.compile else model
         self.result: StepResult
 
     def forward(self, batches: Iterator[Batch]) -> Tensor:

@@ -3,16 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import JobT
+from raytrain_jobs.config.section import seconds
+from raytrain_jobs.engine.findings import checking
+from raytrain_jobs.engine.memory import Remembered
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.data_paths import data_path
 
+T = TypeVar("T")
 Batch = dict[str, Any]
 """Tensors, and lists or dicts of them, go to the device; whatever is under `meta` stays put."""
 Totals = dict[str, Tensor]
@@ -49,6 +55,8 @@ class Summary:
     """Details, such as a row a class."""
     warning: str | None = None
     """What to tell the user if these scores, at the end of a run, point to a mistake."""
+    confusion: list[list[int]] | None = None
+    """Counts by label and prediction, in the order of the table's rows."""
 
 
 @dataclass(frozen=True)
@@ -60,21 +68,35 @@ class Headline:
         return other is None or (score > other if self.higher_is_better else score < other)
 
 
+Suggestions = dict[str, tuple[Any, str]]
+"""For a new job file: a value and a comment, by dotted key."""
+
+
 class Task(ABC, Generic[JobT]):
     """Building a task touches no data, so a resolved job and weights are enough to predict."""
 
-    job_type: ClassVar[type[Job]]
+    job_type: ClassVar[type[Job]] = Job
     headline: ClassVar[Headline]
     pictures_every_scored_sample: ClassVar[bool] = False
     """Otherwise `eval` draws only the worst."""
     export_formats: ClassVar[tuple[str, ...]] = ()
+    settled_keys: ClassVar[tuple[str, ...]] = ()
+    """What `resolve` settles and `init` writes down."""
 
     def __init__(self, job: JobT) -> None:
         self.job = job
+        self.cache_bytes = job.run.cache_mb * 2**20
 
-    @abstractmethod
+    @cached_property
+    def root(self) -> Path:
+        """`data.root`, also where it is a URI."""
+        root = data_path(self.job.data.root, seconds(self.job.run.timeout))
+        if not root.is_dir():
+            raise InputError(f"data.root is {root}, which is not a folder; point it at your data set.")
+        return root
+
     def resolve(self) -> None:
-        """Checks the data, and writes into the job what it leaves to the data, such as the classes."""
+        """Checks the data quickly, and writes into the job what it leaves to the data, such as the classes."""
 
     @abstractmethod
     def training_samples(self) -> Samples:
@@ -83,6 +105,10 @@ class Task(ABC, Generic[JobT]):
     @abstractmethod
     def scoring_samples(self, split: str) -> Samples:
         """A split as it is scored, one sample at a time."""
+
+    def remembered(self, load: Callable[[int], T]) -> Callable[[int], T]:
+        """Keeps what `load` returns, within `run.cache_mb`."""
+        return Remembered(load, self.cache_bytes)
 
     @property
     def samples_per_micro_batch(self) -> int:
@@ -98,8 +124,12 @@ class Task(ABC, Generic[JobT]):
         A norm layer whose parameters are frozen also keeps its statistics.
         """
 
-    @abstractmethod
-    def parameter_groups(self, model: Any) -> dict[str, Iterable[nn.Parameter]]: ...
+    def transferable(self, model: Any, tensors: dict[str, Tensor], changed: set[str]) -> dict[str, Tensor]:
+        """Of the tensors of `model.init_from`, those that still hold where these job keys have changed."""
+        return tensors
+
+    def parameter_groups(self, model: Any) -> dict[str, Iterable[nn.Parameter]]:
+        return {"all": model.parameters()}
 
     def adapt(self, model: Any, step: int) -> None:
         """May change the model before a step, from its weights and the step alone.
@@ -126,17 +156,37 @@ class Task(ABC, Generic[JobT]):
         """One sample's row of scores. It has the headline metric, if that is defined for the sample."""
         return self.summarise(totals).metrics
 
-    @abstractmethod
-    def preview(self, output: Any, batch: Batch) -> Tensor:
+    def preview(self, output: Any, batch: Batch) -> Tensor | None:
         """A picture, uint8 [3, H, W], of a scoring sample's result."""
-
-    @abstractmethod
-    def predict(self, model: Any, source: Path, out: Path) -> Iterable[Path]:
-        """Writes the predictions for `source` into `out`, yielding each main file as it is written."""
-
-    def orbit(self, model: Any, out: Path) -> Iterable[Path]:
-        raise InputError(f"--orbit is for rendering runs, and this is {self.job.task}; give an input instead.")
+        return None
 
     def export(self, model: Any, format: str, out: Path) -> Iterable[Path]:
         """`format` is one of `export_formats`."""
         raise NotImplementedError
+
+    def check(self) -> None:
+        """Looks for the faults that take longer to find than `resolve` may."""
+        for samples in (self.scoring_samples("train"), self.scoring_samples("val")):
+            for index, name in enumerate(samples.names):
+                with checking(name):
+                    samples.load(index)
+
+    def statistics(self) -> list[dict[str, Any]]:
+        """A table about the labels of a resolved job."""
+        return []
+
+    def draw_sample(self, sample: Batch) -> Tensor | None:
+        """A picture, uint8 [3, H, W], of a training sample with its labels."""
+        return None
+
+    def suggest(self) -> Suggestions:
+        """A recipe that suits the data and this machine."""
+        return {}
+
+
+def named_loss(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    """What a user's own loss returns: a scalar, or named scalars with their total under `loss`."""
+    parts = dict(result) if isinstance(result, dict) else {"loss": result}
+    if "loss" not in parts or not all(isinstance(part, Tensor) and part.numel() == 1 for part in parts.values()):
+        raise InputError("The function of loss.factory must return a scalar tensor, or a dict of them with a 'loss'.")
+    return parts.pop("loss"), parts

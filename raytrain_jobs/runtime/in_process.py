@@ -11,10 +11,10 @@ from raytrain_jobs.engine.hardware import local_cores, local_device
 from raytrain_jobs.engine.loop import train
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.engine.worker import Worker
-from raytrain_jobs.runs.checkpoints import CHECKPOINTS
-from raytrain_jobs.runs.folder import RunFolder, unique_stamp
 from raytrain_jobs.runtime.faults import explain_fault
 from raytrain_jobs.runtime.stopping import stop_on_signals
+from raytrain_jobs.storage.checkpoints import CHECKPOINTS
+from raytrain_jobs.storage.folder import RunFolder, unique_stamp
 
 log = logging.getLogger(__name__)
 

@@ -17,16 +17,18 @@ from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.events import Event, Notice, Started, Waiting
 from raytrain_jobs.errors import RunError
-from raytrain_jobs.runs.checkpoints import CHECKPOINTS
-from raytrain_jobs.runs.folder import RunFolder, unique_stamp
+from raytrain_jobs.runtime.background import in_background
 from raytrain_jobs.runtime.faults import memory_advice
 from raytrain_jobs.runtime.ray_liveness import Fault, Lost, Watchdog
 from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Mail, seal, start_mailbox
+from raytrain_jobs.runtime.ray_probe import probe_nodes
 from raytrain_jobs.runtime.ray_rendezvous import torch_config
 from raytrain_jobs.runtime.ray_resources import cpus_for_local_ray, scaling_config
 from raytrain_jobs.runtime.ray_session import environment, existing_ray, local_ray
 from raytrain_jobs.runtime.ray_worker import Launch, run_launched
 from raytrain_jobs.runtime.stopping import stop_on_signals
+from raytrain_jobs.storage.checkpoints import CHECKPOINTS
+from raytrain_jobs.storage.folder import RunFolder, unique_stamp
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ def ray_for(job: Job) -> Iterator[bool]:
 
 
 @contextmanager
-def _ray_errors_explained() -> Iterator[None]:
+def ray_errors_explained() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:
@@ -57,8 +59,9 @@ def _ray_errors_explained() -> Iterator[None]:
 
 
 def train_on_ray(job: Job, loop: TrainLoop, run: RunFolder, show: Callable[[Event], None]) -> None:
-    with _ray_errors_explained(), ExitStack() as stack:
+    with ray_errors_explained(), ExitStack() as stack:
         scaling = scaling_config(job.run, is_private=stack.enter_context(ray_for(job)))
+        probe_nodes(run, job.data.root)
         stack.enter_context(environment(_QUICK_POLL))
         stop = stack.enter_context(stop_on_signals())  # after ray.init, which sets a handler of its own
         mailbox = start_mailbox()
@@ -108,9 +111,8 @@ class _Supervisor:
         self._reminders = 0
 
     def run(self, trainer: TorchTrainer) -> None:
-        fit: Future[Any] = Future()
         # On the main thread, `fit` would take over Ctrl-C and exit without saving.
-        threading.Thread(target=_fulfil, args=(fit, trainer.fit), daemon=True).start()
+        fit = in_background(trainer.fit)
         try:
             while not wait([fit], timeout=BEAT_SECONDS).done:
                 self._read_mail()
@@ -175,10 +177,3 @@ class _Supervisor:
             f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:300]}\n"
             f"The same command continues the run. If the machine ran out of memory, {memory_advice(self._job)}."
         )
-
-
-def _fulfil(future: Future[Any], call: Callable[[], Any]) -> None:
-    try:
-        future.set_result(call())
-    except BaseException as error:
-        future.set_exception(error)

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.train.torch import config as torch_backend
 
-from raytrain_jobs.runs.folder import unique_stamp
+from raytrain_jobs.storage.folder import unique_stamp
 
 
 class _FileBackend(torch_backend._TorchBackend):

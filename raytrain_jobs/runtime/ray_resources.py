@@ -37,6 +37,14 @@ def cpus_for_local_ray(settings: RunSection) -> int:
 
 def scaling_config(settings: RunSection, is_private: bool) -> ScalingConfig:
     least, most = settings.worker_range
+    cpus, use_gpu, _ = fit_workers(settings, is_private, least, most)
+    return ScalingConfig(
+        num_workers=least if least == most else (least, most), use_gpu=use_gpu, resources_per_worker={"CPU": cpus}
+    )
+
+
+def fit_workers(settings: RunSection, is_private: bool, least: int, most: int) -> tuple[int, bool, int]:
+    """The cores of a worker, whether it has a GPU, and how many such workers the cluster can hold."""
     # An autoscaler's groups include the nodes that it has started.
     views = [_live_nodes(), _autoscaler_groups()]
     use_gpu = any(nodes.gpus for view in views for nodes in view) if settings.gpu == "auto" else settings.gpu
@@ -54,9 +62,7 @@ def scaling_config(settings: RunSection, is_private: bool) -> ScalingConfig:
             f"run.workers is {settings.workers}, each with {cpus} CPU{needs}, but the cluster can hold "
             f"{room(cpus)} such workers at most; lower run.workers or run.cpus{also}."
         )
-    return ScalingConfig(
-        num_workers=least if least == most else (least, most), use_gpu=use_gpu, resources_per_worker={"CPU": cpus}
-    )
+    return cpus, use_gpu, room(cpus)
 
 
 def _live_nodes() -> list[_Nodes]:

@@ -3,16 +3,20 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ray.train
 
 from raytrain_jobs.engine.task import Task
-from raytrain_jobs.runs.folder import RunFolder
 from raytrain_jobs.runtime.ray_worker import train_on_ray_worker
+from raytrain_jobs.storage.folder import RunFolder
 
 
-def sabotaged_loop(task_type: type[Task], run: RunFolder, kill_at: tuple[int, ...], config: dict[str, Any]) -> None:
+def sabotaged_loop(
+    find_task: Callable[[dict[str, Any]], type[Task]], run: RunFolder, kill_at: tuple[int, ...], config: dict[str, Any]
+) -> None:
+    task_type = find_task(config)  # here, since only the job says where a user's own module is
     context = ray.train.get_context()
     is_victim = context.get_world_rank() == context.get_world_size() - 1
 

@@ -1,8 +1,10 @@
 """The loop inside a TorchTrainer's worker: ours, or a user's own."""
 
+import logging
 import os
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,17 +17,21 @@ import torch
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import check_job
-from raytrain_jobs.engine.events import Event, Notice
+from raytrain_jobs.engine.events import Event, Notice, Saved
 from raytrain_jobs.engine.loop import train
 from raytrain_jobs.engine.opening import open_run, resolve_job
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.runs.checkpoints import CHECKPOINTS
-from raytrain_jobs.runs.folder import RunFolder
-from raytrain_jobs.runs.status import STATUS_FILE
 from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine
 from raytrain_jobs.runtime.ray_liveness import Fault, Heartbeat
+from raytrain_jobs.runtime.ray_probe import problem_here
+from raytrain_jobs.storage import buckets
+from raytrain_jobs.storage.checkpoints import CHECKPOINTS
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.lock import locked
+from raytrain_jobs.storage.status import STATUS_FILE
+from raytrain_jobs.storage.trackers.forwarding import forwarding
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,14 @@ class _RayWorker(Worker):
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
         self.device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
         self.cpus = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+        self.on_saved: Callable[[int], None] = lambda step: None
         self._had_notice = False
 
     def emit(self, event: Event) -> None:
         if self.rank == 0 and isinstance(event, Notice):
             print(event.text)
+        if isinstance(event, Saved):
+            self.on_saved(event.final_step)
 
     def report(self, metrics: dict[str, float], checkpoint_name: str, files: Path | None) -> None:
         if files is None:
@@ -103,6 +112,17 @@ class _LaunchedWorker(_RayWorker):
         return self.heartbeat.stop_requested
 
 
+class _NoticeHandler(logging.Handler):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(logging.WARNING)
+        self._worker, self._said = worker, set[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._said:
+            self._said.add(text)
+            self._worker.emit(Notice(text))
+
+
 def train_on_ray_worker(task_type: type[Task], config: dict[str, Any]) -> None:
     launch = _launch.get()
     if launch is None:
@@ -117,21 +137,22 @@ def _train_in_own_trainer(task_type: type[Task], config: dict[str, Any]) -> None
     # Ray has changed the working directory; PWD is still where Ray was started.
     task = task_type(check_job(task_type.job_type, config, base=Path(os.environ.get("PWD", "."))))
     resolved: Job | None = None
-    if worker.rank == 0:
-        resolve_job(task)
-        resolved = task.job if open_run(task, run) else None
-    if resolved := worker.from_rank_zero(resolved):
-        train(task_type(resolved), worker, run)
+    with ExitStack() as stack:
+        if worker.rank == 0:
+            resolve_job(task)
+            stack.enter_context(locked(run))
+            resolved = task.job if open_run(task, run) else None
+            worker.on_saved = stack.enter_context(forwarding(task.job, run))
+        if resolved := worker.from_rank_zero(resolved):
+            train(task_type(resolved), worker, run)
 
 
 def _train_launched(task: Task, launch: Launch) -> None:
     worker = _LaunchedWorker(launch)
     try:
-        if not launch.run.exists(STATUS_FILE):
-            raise InputError(
-                f"run.storage is {task.job.run.storage}, which the node of rank {worker.rank} does not share "
-                "with the driver; use a folder that is mounted on every node."
-            )
+        logging.getLogger(buckets.__name__).addHandler(_NoticeHandler(worker))
+        if problem := problem_here(launch.run, STATUS_FILE, task.job.data.root):
+            raise InputError(problem)
         train(task, worker, launch.run)
     except Exception as error:
         if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError):

@@ -46,9 +46,9 @@ class Normalise(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, backbone: str) -> None:
+    def __init__(self, backbone: str | None) -> None:
         super().__init__()
-        source = timm.get_pretrained_cfg(backbone)
+        source = timm.get_pretrained_cfg(backbone) if backbone else None
         mean, deviation = (source.mean, source.std) if source else (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, -1, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(deviation).view(1, -1, 1, 1))
@@ -60,12 +60,17 @@ class Normalise(nn.Module):
 def pad_to_multiple(images: Tensor, multiple: int, least: int = 0) -> Tensor:
     """Zeros on the right and at the bottom."""
     height, width = images.shape[-2:]
-    extra = [max(side + -side % multiple, least) - side for side in (width, height)]
-    return F.pad(images, (0, extra[0], 0, extra[1])) if any(extra) else images
+    extra = [blocks(torch.sym_max(side, least), multiple) * multiple - side for side in (width, height)]
+    return F.pad(images, (0, extra[0], 0, extra[1])) if torch.compiler.is_exporting() or any(extra) else images
+
+
+def blocks(length: Any, side: int) -> int:
+    """Rounded up, without the negative numbers that ONNX divides differently."""
+    return (length + side - 1) // side
 
 
 def resize(features: Tensor, size: tuple[int, ...]) -> Tensor:
-    if features.shape[-2:] == size:
+    if not torch.compiler.is_exporting() and features.shape[-2:] == size:
         return features
     return F.interpolate(features, size, mode="bilinear", align_corners=False)
 
@@ -92,8 +97,10 @@ class Backbone(nn.Module):
         features = self.features(padded)[-1]
         if getattr(self.features, "output_fmt", None) == "NHWC":
             features = features.permute(0, 3, 1, 2)
-        rows, columns = (-(-side // self._stride) for side in images.shape[-2:])
-        return resize(features, tuple(-(-side // self._stride) for side in padded.shape[-2:]))[..., :rows, :columns]
+        if padded is images:
+            return resize(features, tuple(blocks(side, self._stride) for side in images.shape[-2:]))
+        rows, columns = (blocks(side, self._stride) for side in images.shape[-2:])
+        return resize(features, tuple(blocks(side, self._stride) for side in padded.shape[-2:]))[..., :rows, :columns]
 
 
 def _workable_options(name: str, dilate_to: int, stages: int | None) -> tuple[dict[str, Any], bool]:

@@ -1,21 +1,43 @@
 """Job settings of the tasks that run a timm backbone over images."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import timm
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from raytrain_jobs.config.job import DataSection, Job
-from raytrain_jobs.config.section import Auto, Count, Fraction, Section, key_error
+from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection
+from raytrain_jobs.config.section import Auto, Count, Fraction, Text, key_error
 from raytrain_jobs.vision.backbones import similar_backbones
 
 
-class SplitDataSection(DataSection):
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class ImageData(DataSection, FactorySection):
+    labels: Annotated[list[Text], BeforeValidator(_as_list)] | None = None
+    """Which label files to read, from `root`, where there are several."""
     val_fraction: Fraction | None = None
-    """The share of the training images to validate on, where the data has no validation split: 0.1 by default."""
+    """The share of the training images to validate on: 0.1 if the data has no validation split, which it replaces."""
+    group_by: Text | None = None
+    """Keeps a video's frames on one side: `prefix` (the name before its last number), `folder`, or a regex."""
+    train_on: Literal["train", "val", "test"] = "train"
+    """The data's split to train on, where it has none for training."""
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        self.check_factory("format", "labels")
+        try:
+            re.compile(self.group_by or "")
+        except re.error as error:
+            raise key_error(
+                "group_by", f"is {self.group_by!r} ({error}); use prefix, folder or a regular expression"
+            ) from None
+        return self
 
 
-class BackboneSection(Section):
+class BackboneSection(ModelSection, FactorySection):
     backbone: str
     """Any timm model, such as resnet18 or resnet50.a1_in1k."""
     pretrained: bool = True
@@ -33,6 +55,8 @@ class BackboneSection(Section):
     def _check_backbone(self) -> Self:
         if self.window is None:
             self.refuse_unused("window_overlap", because="when model.window is none")
+        if self.factory:
+            self.refuse_unused("backbone", "pretrained", "freeze_backbone", because="with a factory")
         if not timm.is_model(self.backbone):
             raise key_error(
                 "backbone", f"is {self.backbone!r}, which timm does not have; try {similar_backbones(self.backbone)}"
@@ -50,12 +74,15 @@ class BackboneSection(Section):
 
 
 class ImageJob(Job):
-    inference_keys = ("model.window", "model.window_overlap")
+    inference_keys: ClassVar[tuple[str, ...]] = ("model.window", "model.window_overlap")
 
+    data: ImageData
     model: BackboneSection
 
     def synchronises_norm(self) -> bool:
         return self.model.norm == "sync"
 
     def trained_groups(self) -> tuple[str, ...]:
+        if self.model.factory:
+            return ("all",)
         return ("head", "cls") if self.model.freeze_backbone else ("body", "head", "cls")

@@ -1,17 +1,17 @@
 """Train, validation and test splits of records that have a `name`."""
 
 import hashlib
-import logging
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.vision.config import SplitDataSection
-from raytrain_jobs.vision.images import is_hidden
+from raytrain_jobs.engine.findings import assume, warn
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.vision.config import ImageData
 
-log = logging.getLogger(__name__)
-
-SPLIT_SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+FRAME_NAMES = r"(.+)[_-]\w?\d+(\.\w+)?$"
+_LEAST_FRAMES_A_VIDEO = 10
 
 
 class Named(Protocol):
@@ -25,44 +25,71 @@ class Named(Protocol):
 R = TypeVar("R", bound=Named)
 
 
-def child(folder: Path, *names: str) -> Path | None:
-    """The first of `names` that the folder has, in any case."""
-    entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    present = {entry.name.lower(): entry for entry in entries if not is_hidden(entry.name)}
-    return next((present[name.lower()] for name in names if name.lower() in present), None)
-
-
-def pick_split(splits: dict[str, list[R]], split: str, config: SplitDataSection) -> list[R]:
+def settle_splits(splits: dict[str, list[R]], config: ImageData) -> dict[str, list[R]]:
     """Where the data has no validation split, one is taken from the training images, never from test."""
+    splits = {split: records for split, records in splits.items() if records}
+    if config.train_on != "train" and config.train_on in splits:
+        splits["train"] = splits.pop(config.train_on)
+    elif config.train_on != "train":
+        splits.pop("train", None)
+    if "train" not in splits:
+        return splits
+    if "val" not in splits or config.val_fraction is not None:
+        if "val" in splits:
+            assume("data.val_fraction is set, so the data's own validation split is not used.")
+        return splits | _split_off_validation(splits["train"], config)
+    if config.group_by:
+        train, val = ({_group(record.name, config) for record in splits[split]} for split in ("train", "val"))
+        warn(
+            "The data's own train and val splits share these groups (data.val_fraction splits anew)",
+            sorted(train & val),
+        )
+    return splits
+
+
+def pick_split(splits: dict[str, list[R]], split: str, config: ImageData) -> list[R]:
     if split == "all":
-        return [record for records in splits.values() for record in records]
-    if splits.get("val") and config.val_fraction is not None:
-        log.warning("data.val_fraction is set, so the data's own validation split is not used.")
-    if splits.get("train") and (not splits.get("val") or config.val_fraction is not None):
-        splits = splits | _split_off_validation(splits["train"], config)
-    if not splits.get(split):
-        present = ", ".join(name for name, records in splits.items() if records) or "none"
+        return list({record.image: record for records in splits.values() for record in records}.values())
+    if split not in splits:
+        fix = f"set data.train_on={next(iter(splits))}" if split == "train" and splits else "use --split all"
         raise InputError(
-            f"{config.root} has no labelled {split} split (it has: {present}); check data.root, or use --split all."
+            f"{config.root} has no labelled {split} split (it has: {', '.join(splits) or 'none'}); "
+            f"check data.root, or {fix}."
         )
     return splits[split]
 
 
-def warn_of_shared_images(train: list[R], val: list[R]) -> None:
-    if shared := sorted({record.image for record in train} & {record.image for record in val}):
-        log.warning("In both train and val, which flatters the score: %s.", name_some([path.name for path in shared]))
-
-
-def _split_off_validation(records: list[R], config: SplitDataSection) -> dict[str, list[R]]:
+def _split_off_validation(records: list[R], config: ImageData) -> dict[str, list[R]]:
     """By a hash of the name, so that an image stays on its side as others are added."""
-    if len(records) < 2:
-        raise InputError(f"{config.root} has one labelled image; add more, to have one to validate on.")
-    draws = [_draw(record.name) for record in records]
-    threshold = min(max(config.val_fraction or 0.1, min(draws)), sorted(draws)[-2])  # neither side is empty
+    if len(records) == 1:
+        return {"train": records, "val": records}
+    draws = [_draw(_group(record.name, config)) for record in records]
+    if len(distinct := sorted(set(draws))) < 2:
+        raise InputError(f"data.group_by is {config.group_by!r}, which puts all images in one group; change it.")
+    threshold = min(max(config.val_fraction or 0.1, distinct[0]), distinct[-2])  # neither side is empty
     val = [record for record, draw in zip(records, draws, strict=True) if draw <= threshold]
     train = [record for record, draw in zip(records, draws, strict=True) if draw > threshold]
-    log.info("Validating on %d of the %d training images (data.val_fraction).", len(val), len(records))
+    assume(f"Validating on {len(val)} of the {len(records)} training images (data.val_fraction).")
+    if not config.group_by and _look_like_frames(records):
+        assume(
+            "The names look like frames of videos, and neighbouring frames on both sides flatter the score. "
+            "If they are, set data.group_by=prefix."
+        )
     return {"train": train, "val": val}
+
+
+def _look_like_frames(records: list[R]) -> bool:
+    videos = Counter(match[1] for record in records if (match := re.search(FRAME_NAMES, record.name)))
+    return sum(count >= _LEAST_FRAMES_A_VIDEO for count in videos.values()) > 1
+
+
+def _group(name: str, config: ImageData) -> str:
+    if config.group_by is None:
+        return name
+    pattern = {"prefix": FRAME_NAMES, "folder": r"(.*)/"}.get(config.group_by, config.group_by)
+    if (match := re.search(pattern, name)) is None:
+        raise InputError(f"data.group_by is {config.group_by!r}, which finds no group in {name!r}; change it.")
+    return match[min(1, match.re.groups)] or ""
 
 
 def _draw(name: str) -> float:

@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from raytrain_jobs.cli import main
-from raytrain_jobs.config.loading import dump_yaml
+from raytrain_jobs.config.yaml import dump_yaml
 from raytrain_jobs.console.progress import TrainingDisplay
 from raytrain_jobs.engine.events import Started, Stepped
 from tests.toy import plan_faults

@@ -2,7 +2,8 @@ import pytest
 
 import raytrain_jobs
 from raytrain_jobs import InputError
-from raytrain_jobs.config.loading import dump_yaml, parse_yaml, read_job
+from raytrain_jobs.config.loading import read_job
+from raytrain_jobs.config.yaml import dump_yaml, parse_yaml
 from raytrain_jobs.tasks import build_task
 from tests.support import REPOSITORY
 

@@ -17,9 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.runs.folder import RunFolder
-from raytrain_jobs.runs.lock import locked
 from raytrain_jobs.runtime.in_process import train_in_process
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.lock import locked
 from raytrain_jobs.tasks import build_task
 from tests.support import assert_same_weights, before_step, checkpoints, history, status, train_until, weights
 from tests.toy import ToyTask, plan_faults

@@ -13,8 +13,8 @@ import raytrain_jobs
 from raytrain_jobs.config.loading import read_job
 from raytrain_jobs.engine.loop import train
 from raytrain_jobs.engine.opening import open_run, resolve_job
-from raytrain_jobs.runs.folder import RunFolder, unique_stamp
 from raytrain_jobs.runtime.in_process import InProcessWorker
+from raytrain_jobs.storage.folder import RunFolder, unique_stamp
 from raytrain_jobs.tasks import build_task
 from tests.support import TINY_JOBS, assert_same_weights, history, status
 from tests.toy import ToyTask

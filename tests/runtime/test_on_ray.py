@@ -12,7 +12,7 @@ from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
 from raytrain_jobs.cli import main
-from raytrain_jobs.config.loading import dump_yaml
+from raytrain_jobs.config.yaml import dump_yaml
 from raytrain_jobs.runtime import ray_driver, ray_resources
 from raytrain_jobs.runtime.ray_liveness import Watchdog
 from tests.support import (

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from raytrain_jobs.config.job import FactorySection
 from raytrain_jobs.config.section import (
     Auto,
     Count,
@@ -13,11 +14,11 @@ from raytrain_jobs.config.section import (
     Positive,
     Probability,
     Range,
-    Section,
+    Text,
     Whole,
     key_error,
 )
-from raytrain_jobs.vision.config import BackboneSection, ImageJob, SplitDataSection
+from raytrain_jobs.vision.config import BackboneSection, ImageData, ImageJob
 
 
 def _read_end(end: Any) -> Any:
@@ -31,7 +32,7 @@ Bins = list[Annotated[list[_UpperEnd], Field(min_length=2, max_length=2)]]
 _TRANSPORT_KEYS = ("ot_weight", "tv_weight", "ot_regularisation", "ot_iterations", "normalised_coordinates")
 
 
-class Augment(Section):
+class Augment(FactorySection):
     crop: Count = 448
     """Side of the training crops."""
     scale: Range = Field(default=[1.0, 2.0])
@@ -51,10 +52,19 @@ class Augment(Section):
     noise_probability: Probability = 0.5
     """How often noise is added."""
 
+    @model_validator(mode="after")
+    def _check_augment(self) -> Self:
+        self.check_factory(*self.own_keys())
+        return self
 
-class Data(SplitDataSection):
-    format: Literal["auto", "shanghaitech", "csv"] = "auto"
+
+class Data(ImageData):
+    format: Literal["auto", "shanghaitech", "qnrf", "nwpu", "jhu", "preprocessed", "cvat", "labelme", "coco", "csv"] = (
+        "auto"
+    )
     """The layout of `root`."""
+    categories: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The labels to count in CVAT, LabelMe and COCO files; by default all."""
     baseline_count: NonNegative | Auto = "auto"
     """The constant guess that scores are shown beside; by default the training images' mean count."""
     augment: Augment = Field(default_factory=Augment)
@@ -78,7 +88,8 @@ class Model(BackboneSection):
 
     @model_validator(mode="after")
     def _check_head(self) -> Self:
-        is_vgg = self.backbone.startswith("vgg")
+        self.check_factory("stages")
+        is_vgg = self.backbone.startswith("vgg") and not self.factory
         self.stages = self.stages or (5 if is_vgg else None)
         self.decoder = ([256, 128] if is_vgg else []) if self.decoder is None else self.decoder
         self.head = self.head or ("regression" if self.bins is None else "classification")
@@ -102,7 +113,7 @@ def _check_bins(bins: Bins) -> None:
             raise key_error("bins", f"has a gap or an overlap after {[low, high]}; give each count one bin")
 
 
-class Loss(Section):
+class Loss(FactorySection):
     count_term: Literal["dmcount", "mae", "mse"] = "dmcount"
     """What compares the density map with the labels: the whole loss of regression, and a part of DACE."""
     count_weight: NonNegative = 1.0
@@ -122,6 +133,7 @@ class Loss(Section):
 
     @model_validator(mode="after")
     def _check_terms(self) -> Self:
+        self.check_factory(*self.own_keys())
         if self.count_term != "dmcount":
             self.refuse_unused(*_TRANSPORT_KEYS, because=f"when loss.count_term is {self.count_term}")
         return self

@@ -1,45 +1,72 @@
 """Checks a data set before training, and loads its samples."""
 
-import logging
 from collections import Counter
+from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from raytrain_jobs.engine.findings import fault, warn
 from raytrain_jobs.engine.task import Batch
-from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.errors import name_some
 from raytrain_jobs.tasks.counting.blocks import block_counts
-from raytrain_jobs.tasks.counting.layouts import Record
-from raytrain_jobs.vision.images import read_image, upright_size
+from raytrain_jobs.tasks.counting.records import Record, Splits
+from raytrain_jobs.vision.checks import image_sizes
+from raytrain_jobs.vision.images import read_image
 
-log = logging.getLogger(__name__)
 
-
-def check_points(records: list[Record]) -> None:
+def check_points(root: str, records: list[Record]) -> None:
     strays, total, outside = [], 0, 0
-    for record in records:
-        height, width = upright_size(record.image)
-        count = int(((record.points < 0) | (record.points > (width, height))).any(axis=1).sum())
-        strays += [record.name] if count else []
-        total, outside = total + len(record.points), outside + count
+    for record, size in zip(records, image_sizes(root, [record.image for record in records]), strict=True):
+        if size is None:
+            continue
+        height, width = size
+        if record.size not in (None, (height, width)):
+            fault(
+                record.image,
+                f"{record.image} has the height and width {height, width}, but was labelled at {record.size}; "
+                "label it as it is now.",
+            )
+        elif count := int(((record.points < 0) | (record.points > (width, height))).any(axis=1).sum()):
+            strays.append(record.image)
+            outside += count
+        total += len(record.points)
+    warn("Points outside the image count at its nearest edge", strays)
     if outside > total / 10:
-        raise InputError(
-            f"{outside} of {total} points lie outside their images ({name_some(strays)}); give them as x and y "
-            "in pixels of the images as they are now."
+        fault(
+            root,
+            f"{outside} of {total} points lie outside their images ({name_some([path.name for path in strays])}); "
+            "give them as x and y in pixels of the images as they are now.",
         )
-    if outside:
-        log.warning("%d points outside their images count at the nearest edge: %s.", outside, name_some(strays))
     if total > 1 and all((abs(record.points) <= 1).all() for record in records):
-        raise InputError("All points lie between 0 and 1; give them in pixels, not as shares of the image.")
+        fault(root, "All points lie between 0 and 1; give them in pixels, not as shares of the image.")
 
 
-def block_histogram(records: list[Record], reduction: int) -> Tensor:
+def block_histogram(root: str, records: list[Record], reduction: int) -> Tensor:
     """float64: how many blocks hold 0, 1, 2... heads."""
-    seen: Counter[int] = Counter()
-    for record in records:
-        counts = block_counts(torch.from_numpy(record.points), upright_size(record.image), reduction)
-        seen.update(dict(enumerate(torch.bincount(counts.flatten().long()).tolist())))
+    seen = Counter({0: 0, 1: 0})
+    for record, size in zip(records, image_sizes(root, [record.image for record in records]), strict=True):
+        if size:
+            counts = block_counts(torch.from_numpy(record.points), tuple(size), reduction)
+            seen.update(dict(enumerate(torch.bincount(counts.flatten().long()).tolist())))
     return torch.tensor([seen[count] for count in range(max(seen) + 1)], dtype=torch.float64)
+
+
+def count_table(splits: Splits) -> list[dict[str, Any]]:
+    counts = {split: [len(record.points) for record in records] for split, records in splits.items()}
+    return [
+        {
+            "split": split,
+            "images": len(of),
+            "empty": of.count(0),
+            "points": sum(of),
+            "least": min(of),
+            "mean": fmean(of),
+            "most": max(of),
+        }
+        for split, of in counts.items()
+    ]
 
 
 def load_record(record: Record) -> Batch:

@@ -5,19 +5,36 @@ from torch import Tensor, nn
 
 from raytrain_jobs.tasks.counting.config import Model
 from raytrain_jobs.tasks.counting.heads import Head
-from raytrain_jobs.vision.backbones import Backbone, Normalise, pad_to_multiple
+from raytrain_jobs.vision.backbones import Backbone, Normalise, pad_to_multiple, resize
 
 _WIDEST_FEATURES = 512
+
+
+class _OwnBackbone(nn.Module):
+    """The user's module, from normalised images to features at any stride."""
+
+    def __init__(self, module: nn.Module, reduction: int) -> None:
+        super().__init__()
+        self.features, self._reduction = module, reduction
+        with torch.no_grad():
+            self.channels = module.eval()(torch.zeros(1, 3, 64, 64)).shape[1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return resize(self.features(images), tuple(side // self._reduction for side in images.shape[-2:]))
 
 
 class Counter(nn.Module):
     """The first channel is the density, whose sum is the count; the others are the head's raw outputs."""
 
-    def __init__(self, config: Model, head: Head, pretrained: bool) -> None:
+    def __init__(self, config: Model, head: Head, pretrained: bool, own: nn.Module | None = None) -> None:
         super().__init__()
         self._reduction, self._density = config.reduction, head.density
-        self.normalise = Normalise(config.backbone)
-        self.body = Backbone(config.backbone, pretrained, config.reduction, max(16, config.reduction), config.stages)
+        self.normalise = Normalise(config.backbone if own is None else None)
+        self.body = (
+            Backbone(config.backbone, pretrained, config.reduction, max(16, config.reduction), config.stages)
+            if own is None
+            else _OwnBackbone(own, config.reduction)
+        )
         self.head, width = nn.Sequential(), self.body.channels
         layers = [(outputs, 3) for outputs in config.decoder or []]
         if (layers[-1][0] if layers else width) > _WIDEST_FEATURES and config.head != "regression":

@@ -1,65 +1,88 @@
 """Binds counting's parts to the loop's contract."""
 
-from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import pil_to_tensor
+from torchvision.utils import draw_keypoints
 
-from raytrain_jobs.engine.task import Batch, Headline, Samples, StepResult, Summary, Task, Totals
+from raytrain_jobs.engine.task import Batch, Headline, Samples, StepResult, Suggestions, Summary, Totals, named_loss
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.runs.tables import csv_bytes
+from raytrain_jobs.tasks.counting import data
 from raytrain_jobs.tasks.counting.augment import augment
 from raytrain_jobs.tasks.counting.blocks import block_counts, resolve_bins
 from raytrain_jobs.tasks.counting.config import CountingJob
-from raytrain_jobs.tasks.counting.data import block_histogram, check_points, load_record
 from raytrain_jobs.tasks.counting.heads import Head, build_head
-from raytrain_jobs.tasks.counting.layouts import Record, Splits, read_layout
+from raytrain_jobs.tasks.counting.layouts import read_layout
 from raytrain_jobs.tasks.counting.metrics import summarise_errors, tally_errors
 from raytrain_jobs.tasks.counting.model import Counter
 from raytrain_jobs.tasks.counting.pictures import density_overlay
-from raytrain_jobs.vision.images import images_to_predict, read_image, refuse_to_overwrite, write_prediction
+from raytrain_jobs.tasks.counting.records import Layout, Record
 from raytrain_jobs.vision.norm import prepare_for_training
-from raytrain_jobs.vision.splits import pick_split, warn_of_shared_images
+from raytrain_jobs.vision.own_module import own_module
+from raytrain_jobs.vision.task import BackboneTask
 from raytrain_jobs.vision.tiles import infer
 
 
-class CountingTask(Task[CountingJob]):
+class CountingTask(BackboneTask[CountingJob]):
     job_type = CountingJob
     headline = Headline("mae", higher_is_better=False)
+    class_keys = ("model.bins", "model.head", "model.reduction")
+    table_file = "counts.csv"
+    picture_files = ("overlays/{}.png",)
 
     @cached_property
-    def _splits(self) -> Splits:
-        return read_layout(Path(self.job.data.root), self.job.data.format)
+    def layout(self) -> Layout:
+        return read_layout(self.job, self.root)
 
     @cached_property
     def _head(self) -> Head:
         return build_head(self.job.model, self.job.loss)
 
-    def _records(self, split: str) -> list[Record]:
-        return pick_split(self._splits, split, self.job.data)
+    @cached_property
+    def _histogram(self) -> Tensor:
+        return data.block_histogram(self.job.data.root, self.records("train"), self.job.model.reduction)
 
     def resolve(self) -> None:
-        train = self._records("train")
-        warn_of_shared_images(train, self._records("val"))
-        check_points(train + self._records("val"))
+        super().resolve()
+        train = self.records("train")
+        data.check_points(self.job.data.root, train + self.records("val"))
         heads = sum(len(record.points) for record in train)
         if not heads:
             raise InputError(f"The training images in {self.job.data.root} have no labelled point; check the labels.")
         if self.job.data.baseline_count == "auto":
             self.job.data.baseline_count = round(heads / len(train), 5)
-        resolve_bins(self.job.model, block_histogram(train, self.job.model.reduction))
+        resolve_bins(self.job.model, self._histogram)
 
-    def training_samples(self) -> Samples:
-        records, config = self._records("train"), self.job.data.augment
-        return Samples([record.name for record in records], lambda index: augment(load_record(records[index]), config))
+    def check(self) -> None:
+        super().check()
+        data.check_points(self.job.data.root, self.splits.get("test", []))
+
+    def statistics(self) -> list[dict[str, Any]]:
+        return data.count_table(self.splits)
+
+    def suggest(self) -> Suggestions:
+        return super().suggest() | {
+            "data.augment.scale": ([0.85, 1.25], ""),
+            "data.augment.overshoot": (0.6, "shows the edges more often"),
+            "model.stages": (4, ""),
+            "model.decoder": ([64], ""),
+            "loss.ot_weight": (0.02, ""),
+            "train.ema": (0.99, ""),
+        }
+
+    def load_record(self, record: Record) -> Batch:
+        return data.load_record(record)
+
+    def augment(self, sample: Batch) -> Batch:
+        return augment(sample, self.job.data.augment)
 
     def scoring_samples(self, split: str) -> Samples:
-        records, guess = self._records(split), {"guess": self.job.data.baseline_count}
-        return Samples([record.name for record in records], lambda index: load_record(records[index]) | guess)
+        whole = super().scoring_samples(split)
+        return Samples(whole.names, lambda index: whole.load(index) | {"guess": self.job.data.baseline_count})
 
     def collate(self, samples: list[Batch]) -> Batch:
         points, size = [sample.pop("points") for sample in samples], samples[0]["image"].shape[-2:]
@@ -68,14 +91,11 @@ class CountingTask(Task[CountingJob]):
 
     def build_model(self, first_start: bool) -> nn.Module:
         config = self.job.model
-        model = Counter(config, self._head, first_start and config.pretrained)
+        pretrained = first_start and config.pretrained and not config.init_from
+        model = Counter(config, self._head, pretrained, own_module(self.job) if config.factory else None)
         if first_start:
-            bias = self._head.first_bias(block_histogram(self._records("train"), config.reduction))
-            model.cls.get_parameter("bias").data.copy_(bias)
+            model.cls.get_parameter("bias").data.copy_(self._head.first_bias(self._histogram))
         return prepare_for_training(model, model.body, config)
-
-    def parameter_groups(self, model: Any) -> dict[str, Iterable[nn.Parameter]]:
-        return {name: getattr(model, name).parameters() for name in self.job.trained_groups()}
 
     def step(self, model: nn.Module, batch: Batch) -> StepResult:
         return self._scored(model(batch["image"]), batch)
@@ -86,7 +106,10 @@ class CountingTask(Task[CountingJob]):
     def _scored(self, maps: Tensor, batch: Batch) -> StepResult:
         density, outputs = maps[:, :1], maps[:, 1:]
         with torch.autocast(maps.device.type, enabled=False):  # the transport's constants vanish in float16
-            loss, parts = self._head.loss(outputs, density, batch["blocks"], batch["points"])
+            if self.own_loss:
+                loss, parts = named_loss(self.own_loss(density, batch["blocks"], batch["points"]))
+            else:
+                loss, parts = self._head.loss(outputs, density, batch["blocks"], batch["points"])
         return StepResult(density.detach(), loss, parts)
 
     def tally(self, output: Tensor, batch: Batch) -> Totals:
@@ -119,21 +142,18 @@ class CountingTask(Task[CountingJob]):
         )
         return torch.cat([pil_to_tensor(picture) for picture in pictures], dim=2)
 
-    def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
-        images, device, config = images_to_predict(source, out), next(model.parameters()).device, self.job.model
-        table, overlays = out / "counts.csv", {name: out / "overlays" / f"{name}.png" for name in images}
-        refuse_to_overwrite(overlays.values())
-        if table.exists() and not ((out / "overlays").is_dir() and table.read_bytes().startswith(b"image,count\r\n")):
-            raise InputError(f"{table} exists and is not an earlier prediction; choose another --out.")
-        rows = []
-        try:
-            for name, path in images.items():
-                image = read_image(path)
-                density = infer(model, image[None].to(device), config, config.reduction)[0, 0]
-                count = float(density.double().sum())
-                write_prediction(density_overlay(image, density, config.reduction, f"{count:.1f}"), overlays[name])
-                rows.append({"image": name + path.suffix, "count": round(count, 3)})
-                yield table
-        finally:  # an unreadable image does not lose the counts before it
-            if rows:
-                table.write_bytes(csv_bytes(rows))
+    def draw_sample(self, sample: Batch) -> Tensor:
+        return draw_keypoints(sample["image"].contiguous(), sample["points"][None], colors="red", radius=2)
+
+    def predict_image(self, model: nn.Module, image: Tensor) -> dict[str, Any]:
+        density = infer(model, image[None], self.job.model, self.job.model.reduction)[0, 0]
+        return {"count": round(float(density.double().sum()), 3), "density": density}
+
+    def draw_prediction(self, image: Tensor, result: dict[str, Any]) -> list[Image.Image]:
+        return [density_overlay(image, result["density"], self.job.model.reduction, f"{result['count']:.1f}")]
+
+    def graph_outputs(self, maps: Tensor) -> dict[str, Tensor]:
+        return {"count": maps[:, 0].sum(dim=(1, 2)), "density": maps[:, 0]}
+
+    def graph_metadata(self) -> dict[str, Any]:
+        return self.job.model.model_dump(include={"reduction", "bins", "anchors"})

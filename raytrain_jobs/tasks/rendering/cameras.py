@@ -57,12 +57,16 @@ class Camera:
     def from_opengl(cls, lens: Lens, camera_to_world: np.ndarray) -> "Camera":
         """From a pose whose axes are x right, y up and z backward."""
         axes = camera_to_world[:3, :3] * (1, -1, -1)
-        rotation = (axes / np.linalg.norm(axes, axis=0)).T
+        rotation = (axes / np.linalg.norm(axes, axis=0).mean()).T
         return cls(lens, rotation, -rotation @ camera_to_world[:3, 3])
 
     @property
     def origin(self) -> np.ndarray:
         return -self.rotation.T @ self.translation
+
+    @property
+    def is_rigid(self) -> bool:
+        return bool(abs(self.rotation @ self.rotation.T - np.eye(3)).max() < 0.02 and np.linalg.det(self.rotation) > 0)
 
     def rays(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Origins and directions, [N, 3], for pixels numbered row by row. A step of 1 along a ray is 1 in depth.

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raytrain_jobs.config.job import DataSection, Job, largest_divisor
-from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Section, Whole, key_error
+from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, largest_divisor
+from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Whole, key_error
 
 
 def _check_box(corners: list[list[float]]) -> list[list[float]]:
@@ -19,8 +19,11 @@ Box = Annotated[list[list[float]], AfterValidator(_check_box)]
 _Samples = Annotated[int, Field(ge=3)]
 
 
-class Data(DataSection):
-    format: Literal["auto", "blender", "transforms", "zju_mocap"] = "auto"
+_Row = Annotated[list[float], Field(min_length=4, max_length=4)]
+
+
+class Data(DataSection, FactorySection):
+    format: Literal["auto", "blender", "transforms", "colmap", "llff", "zju_mocap", "easymocap"] = "auto"
     """The layout of `root`; `transforms` is instant-ngp's and nerfstudio's."""
     scale: Positive = 1.0
     """Resizes the images and their intrinsics."""
@@ -30,6 +33,8 @@ class Data(DataSection):
     """The part of the world that holds a scene; by default the layout's, or found from the cameras."""
     near: NonNegative | Auto = "auto"
     """The least depth in a scene: 2 for Blender, and else a fifth of the cameras' distance."""
+    warp: Annotated[list[_Row], Field(min_length=4, max_length=4)] | Auto | None = "auto"
+    """A projective matrix from the world to the field's space. `auto` makes one for forward-facing captures."""
     views_per_micro_batch: Count | None = None
     """How many views a micro-batch draws its rays from: about 16 for scenes, and 1 for Neural Body."""
     holdout_every: Annotated[int, Field(ge=2)] = 8
@@ -45,12 +50,17 @@ class Data(DataSection):
     boundary_band: Whole = 5
     """For a person: the width, in stored pixels, of the silhouette's edge that is not trained on."""
 
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        self.check_factory("format")
+        return self
+
     @property
     def first_frame(self) -> int:
         return self.frames[0] if self.frames else 0
 
 
-class _Field(Section):
+class _Field(ModelSection):
     chunk: Count = 4096
     """Rays that are rendered at once, outside training."""
     supersampling: Count = 1
@@ -71,7 +81,7 @@ class Grid(_Field):
     """Pairs [step, resolution]: then the grid is cropped to what is solid, refined, and emptied elsewhere."""
 
 
-class Nerf(_Field):
+class Nerf(_Field, FactorySection):
     name: Literal["nerf"]
     width: Annotated[int, Field(ge=2)] = 256
     """Of the hidden layers."""
@@ -81,6 +91,11 @@ class Nerf(_Field):
     """Depths on a ray for the coarse network."""
     fine_samples: Whole = 128
     """Further depths for a second network, drawn where the first found something."""
+
+    @model_validator(mode="after")
+    def _check_network(self) -> Self:
+        self.check_factory("width", "depth")
+        return self
 
 
 class NeuralBody(_Field):
@@ -110,9 +125,14 @@ class NeuralBody(_Field):
         return self
 
 
-class Loss(Section):
+class Loss(FactorySection):
     distortion: NonNegative = 0.0
     """Weight of a regulariser that gathers each ray's weight in one place, against floaters in photographs."""
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        self.check_factory()
+        return self
 
 
 class RenderingJob(Job):
@@ -126,7 +146,8 @@ class RenderingJob(Job):
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         model = values.get("model")
-        is_grid = not isinstance(model, dict) or model.get("name", "grid") == "grid"
+        name = "nerf" if isinstance(model, dict) and model.get("factory") else "grid"
+        is_grid = not isinstance(model, dict) or model.get("name", name) == "grid"
         train = {"steps_per_epoch": 500, "batch_size": 4096, "clip_value": 40.0, "precision": "fp32"}
         if is_grid:
             optimizer = {"name": "adam", "lr": 0.1, "betas": [0.9, 0.99], "eps": 1e-15}
@@ -134,7 +155,7 @@ class RenderingJob(Job):
         else:
             schedule = {"name": "exponential", "unit": "epoch", "every": 1000}
             recipe = {"optimizer": {"name": "adam", "lr": 5e-4}, "schedule": schedule, "train": train | {"epochs": 400}}
-        return recipe | {"model": {"name": "grid"}}
+        return recipe | {"model": {"name": name}}
 
     def trained_groups(self) -> tuple[str, ...]:
         if isinstance(self.model, Nerf):
@@ -151,4 +172,9 @@ class RenderingJob(Job):
         self.data.views_per_micro_batch = views
         if is_body:
             self.data.refuse_unused("box", "near", because="on Neural Body, which follows the body", section="data.")
+        if isinstance(self.data.warp, list) and (is_body or "auto" in (self.data.box, self.data.near)):
+            raise key_error(
+                "data.warp", "is a matrix, which needs a still scene, data.box and data.near; set it to auto"
+            )
+        self.train.refuse_unused("compile", because="on fields, whose shapes change at every step", section="train.")
         return self

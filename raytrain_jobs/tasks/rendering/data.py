@@ -13,16 +13,13 @@ from torch import Tensor
 
 from raytrain_jobs.engine.task import Batch
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.rendering.cameras import Camera, focus_of
-from raytrain_jobs.tasks.rendering.config import Data, NeuralBody, RenderingJob
+from raytrain_jobs.tasks.rendering.cameras import Camera
+from raytrain_jobs.tasks.rendering.config import Data
 from raytrain_jobs.tasks.rendering.records import Layout, View
 from raytrain_jobs.tasks.rendering.volume import intersect_box
 from raytrain_jobs.vision.images import opened, read_image
 
 log = logging.getLogger(__name__)
-
-_CACHE_BYTES = 2**31
-_LEAST_SIDE = 11  # SSIM's window
 
 
 def pick_views(layout: Layout, split: str, config: Data) -> list[View]:
@@ -34,41 +31,6 @@ def pick_views(layout: Layout, split: str, config: Data) -> list[View]:
     if not layout.splits.get(split):
         raise InputError(f"{config.root} has no {split} views with images; add some, or check the listed paths.")
     return layout.splits[split]
-
-
-def resolve_scene(job: RenderingJob, layout: Layout) -> None:
-    """Settles the background, and for a still scene its box and near plane."""
-    config, views = job.data, pick_views(layout, "train", job.data)
-    for view in views + pick_views(layout, "val", config):
-        lens = view.camera.lens.scaled(config.scale)
-        if min(lens.width, lens.height) < _LEAST_SIDE:
-            raise InputError(
-                f"data.scale is {config.scale}, which leaves {lens.width} x {lens.height} pixels; raise it."
-            )
-        for path in (view.image, view.mask):
-            if path and not path.is_file():
-                raise InputError(f"{path} is missing; restore it, or leave its view out.")
-    if config.background == "auto":
-        config.background = "white" if layout.background == "white" else "black"
-    poses = {view.pose.frame: view.pose for view in views if view.pose}
-    if isinstance(job.model, NeuralBody):
-        if len({len(pose.vertices) for pose in poses.values()}) != 1:
-            raise InputError(
-                f"model.name is neural_body, which needs the same number of posed vertices in every frame, and "
-                f"{config.root} does not have them; for a still scene, set model.name=grid."
-            )
-        return
-    if len(poses) > 1:
-        raise InputError(
-            f"model.name is {job.model.name}, but {config.root} has a moving person; set model.name=neural_body, "
-            "or pick one frame with data.frames=[0,0]."
-        )
-    focus, distance = focus_of([view.camera for view in views])
-    if config.box == "auto":
-        around = poses[0].box.numpy() if poses else focus + distance * np.array([[-1], [1]])
-        config.box = np.round(layout.box or around.astype(float), 4).tolist()
-    if config.near == "auto":
-        config.near = float(f"{distance / 5:.4g}") if layout.near is None else layout.near
 
 
 def background_value(config: Data) -> float:
@@ -140,37 +102,16 @@ def load_picture(view: View, config: Data) -> Picture:
     return Picture(camera, colours, scored, [pool.nonzero()[:, 0].int() for pool in pools if pool.any()])
 
 
-class TrainingRays:
-    """Keeps decoded pictures, up to 2 GiB of them."""
-
-    def __init__(self, views: list[View], config: Data, rays_per_view: int) -> None:
-        self._views, self._config, self._count = views, config, rays_per_view
-        self._pictures: dict[int, Picture] = {}
-        self._free_bytes = _CACHE_BYTES
-
-    def __call__(self, index: int) -> Batch:
-        picture = self._picture(index)
-        draws = []
-        on_person = round(self._count * self._config.silhouette_share)
-        counts = [on_person, self._count - on_person] if len(picture.pools) == 2 else [self._count]
-        for count, pool in zip(counts, picture.pools, strict=True):
-            drawn = torch.randint(len(picture.colours if pool is None else pool), (count,))
-            draws.append(drawn if pool is None else pool[drawn].long())
-        pixels = torch.cat(draws)
-        origins, directions = picture.camera.rays(pixels)
-        meta = {"pose": self._views[index].pose}
-        return {"origins": origins, "directions": directions, "colours": picture.colours[pixels] / 255, "meta": meta}
-
-    def _picture(self, index: int) -> Picture:
-        if index in self._pictures:
-            return self._pictures[index]
-        picture = load_picture(self._views[index], self._config)
-        self._free_bytes -= sum(
-            part.nbytes for part in (picture.colours, picture.scored, *picture.pools) if part is not None
-        )
-        if self._free_bytes >= 0:
-            self._pictures[index] = picture
-        return picture
+def draw_rays(view: View, picture: Picture, ray_count: int, config: Data) -> Batch:
+    draws, on_person = [], round(ray_count * config.silhouette_share)
+    counts = [on_person, ray_count - on_person] if len(picture.pools) == 2 else [ray_count]
+    for count, pool in zip(counts, picture.pools, strict=True):
+        drawn = torch.randint(len(picture.colours if pool is None else pool), (count,))
+        draws.append(drawn if pool is None else pool[drawn].long())
+    pixels = torch.cat(draws)
+    origins, directions = picture.camera.rays(pixels)
+    meta = {"pose": view.pose, "view": view.name}
+    return {"origins": origins, "directions": directions, "colours": picture.colours[pixels] / 255, "meta": meta}
 
 
 def whole_view(view: View, config: Data) -> Batch:

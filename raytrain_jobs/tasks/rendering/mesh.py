@@ -14,6 +14,7 @@ from raytrain_jobs.tasks.rendering.config import RenderingJob
 from raytrain_jobs.tasks.rendering.data import read_silhouette
 from raytrain_jobs.tasks.rendering.fields.base import Field
 from raytrain_jobs.tasks.rendering.records import View
+from raytrain_jobs.tasks.rendering.warp import unwarp
 
 _MOST_POINTS = 2**28
 _POINTS_AT_ONCE = 2**16
@@ -47,7 +48,10 @@ def write_mesh(field: Field, job: RenderingJob, views: list[View], path: Path) -
     # A rim of empty space closes the surface where it touches the box.
     vertices, faces, *_ = marching_cubes(np.pad(density.reshape(shape), 1), level, gradient_direction="ascent")
     path.parent.mkdir(parents=True, exist_ok=True)
-    trimesh.Trimesh(lower + voxel * (vertices - 1), faces, process=False).export(path, file_type="ply")
+    vertices = lower + voxel * (vertices - 1)
+    trimesh.Trimesh(
+        unwarp(np.array(job.data.warp), vertices) if job.data.warp else vertices, faces, process=False
+    ).export(path, file_type="ply")
 
 
 def _is_inside(silhouette: np.ndarray, pixels: np.ndarray) -> np.ndarray:

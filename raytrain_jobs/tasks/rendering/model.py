@@ -1,6 +1,7 @@
 """A field, with what is needed to turn it into pictures."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,18 +17,31 @@ from raytrain_jobs.tasks.rendering.fields.nerf import NerfField
 from raytrain_jobs.tasks.rendering.records import Pose, View
 from raytrain_jobs.tasks.rendering.rig import Rig
 from raytrain_jobs.tasks.rendering.volume import composite, intersect_box
+from raytrain_jobs.tasks.rendering.warp import warp_rays
+from raytrain_jobs.vision.own_module import own_module
 
 
 class Renderer(nn.Module):
-    def __init__(self, job: RenderingJob, views: list[View]) -> None:
+    warp: Tensor | None
+
+    def __init__(self, job: RenderingJob, views: list[View], depth: float | None = None) -> None:
         """Without views, the sizes that depend on them come with the weights that are loaded next."""
         super().__init__()
         self.background, self._chunk = background_value(job.data), job.model.chunk
         self._supersampling = job.model.supersampling
-        self.field = _build_field(job, [view.pose for view in views if view.pose])
+        poses = list({view.pose.frame: view.pose for view in views if view.pose}.values())
+        self.field = _build_field(job, poses)
+        self.register_buffer("warp", torch.tensor(job.data.warp) if job.data.warp else None, persistent=False)
         self.rig = Rig()
         if views:
-            self.rig.remember([scaled_camera(view, job.data) for view in views])
+            cameras = [scaled_camera(view, job.data) for view in views]
+            self.rig.remember(
+                cameras, depth if job.data.warp else None, poses if isinstance(job.model, NeuralBody) else []
+            )
+
+    def in_field(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """World rays in the field's own space."""
+        return (origins, directions) if self.warp is None else warp_rays(self.warp, origins, directions)
 
     def render_rays(self, origins: Tensor, directions: Tensor, posed: Any) -> dict[str, Tensor]:
         return composite(self.field.trace(origins, directions, posed)[-1], self.background)
@@ -45,7 +59,7 @@ class Renderer(nn.Module):
         colours = torch.full((count, 3), self.background, device=device)
         maps = {"rgb_map": colours} | {name: colours.new_zeros(count) for name in ("acc_map", "depth_map", "disp_map")}
         for pixels in torch.arange(count).split(self._chunk):
-            origins, directions = (part.to(device) for part in camera.rays(pixels))
+            origins, directions = self.in_field(*(part.to(device) for part in camera.rays(pixels)))
             near, far = intersect_box(origins, directions, self.field.bounds(posed))
             if (hit := near < far).any():
                 for name, values in self.render_rays(origins[hit], directions[hit], posed).items():
@@ -59,4 +73,6 @@ def _build_field(job: RenderingJob, poses: list[Pose]) -> Field:
             job.model, *((poses[0].vertices, poses[-1].frame + 1) if poses else (torch.zeros(1, 3), 1))
         )
     box, near = torch.tensor(job.data.box), cast(float, job.data.near)
-    return VoxelGrid(job.model, box, near) if isinstance(job.model, Grid) else NerfField(job.model, box, near)
+    if isinstance(job.model, Grid):
+        return VoxelGrid(job.model, box, near)
+    return NerfField(job.model, box, near, partial(own_module, job) if job.model.factory else None)

@@ -11,30 +11,36 @@ from raytrain_jobs.tasks.rendering.layouts.transforms import Frame, frame_camera
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.pictures import colour_picture, depth_picture
 from raytrain_jobs.tasks.rendering.records import Pose
-from raytrain_jobs.vision.images import refuse_to_overwrite, to_pillow, write_prediction
+from raytrain_jobs.vision.images import to_pillow
+from raytrain_jobs.vision.outputs import refuse_to_overwrite, signed, write_output
 
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
 
 
-def render_cameras(model: Renderer, config: Data, source: Path, poses: list[Pose | None], out: Path) -> Iterator[Path]:
-    """A frame of the file may say which `frame` of a person it shows; by default the first."""
+def shot_of(model: Renderer, config: Data, frame: Frame) -> tuple[Camera, Pose | None]:
+    """An entry of a camera file may say which `frame` of a person it shows; by default the first."""
+    poses, first = model.rig.poses(), config.first_frame
+    moment = int(frame.get("frame", first)) - first if poses[0] else 0
+    if not 0 <= moment < len(poses):
+        raise ValueError(f"its frame is {first + moment}, and the run has {first} to {first + len(poses) - 1}")
+    stored_size = [round(side / config.scale) for side in model.rig.size]  # for a file that states none
+    return _at_size(frame_camera(frame, *stored_size), *model.rig.size), poses[moment]
+
+
+def render_cameras(model: Renderer, config: Data, source: Path, out: Path) -> Iterator[Path]:
     if source.is_dir():
         raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")
-    frames, shots, first = read_frames(source), [], config.first_frame
-    stored_size = [round(side / config.scale) for side in model.rig.size]  # for a file that states none
+    frames, shots = read_frames(source), []
     for number, frame in enumerate(frames):
         with reading_frame(source, number):
-            moment = int(frame.get("frame", first)) - first if poses[0] else 0
-            if not 0 <= moment < len(poses):
-                raise ValueError(f"its frame is {first + moment}, and the run has {first} to {first + len(poses) - 1}")
-            shots.append((_at_size(frame_camera(frame, *stored_size), *model.rig.size), poses[moment]))
+            shots.append(shot_of(model, config, frame))
     names = _output_names(frames)
     refuse_to_overwrite(folder / f"{name}.png" for name in names for folder in (out, out / "depth"))
     for name, (camera, pose) in zip(names, shots, strict=True):
         maps = model.render_view(camera, pose)
-        write_prediction(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width)), out / f"{name}.png")
-        write_prediction(to_pillow(depth_picture(maps, camera.lens)), out / "depth" / f"{name}.png")
+        write_output(out / f"{name}.png", signed(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width))))
+        write_output(out / "depth" / f"{name}.png", signed(to_pillow(depth_picture(maps, camera.lens))))
         yield out / f"{name}.png"
 
 
@@ -52,14 +58,14 @@ def _output_names(frames: list[Frame]) -> list[str]:
     return [f"{number:04d}_{stem}".rstrip("_") for number, stem in enumerate(stems)]
 
 
-def render_orbit(model: Renderer, poses: list[Pose | None], out: Path) -> Iterator[Path]:
+def render_orbit(model: Renderer, out: Path) -> Iterator[Path]:
     """A person moves through all frames during the turn."""
+    poses = model.rig.poses()
     count, path, pictures = max(_ORBIT_VIEWS, len(poses)), out / "orbit.gif", []
     refuse_to_overwrite([path])
     for number, camera in enumerate(model.rig.orbit(count)):
         maps = model.render_view(camera, poses[number * len(poses) // count])
         pictures.append(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width)))
         yield path
-    write_prediction(
-        pictures[0], path, save_all=True, append_images=pictures[1:], duration=_ORBIT_FRAME_MILLISECONDS, loop=0
-    )
+    film = {"save_all": True, "append_images": pictures[1:], "duration": _ORBIT_FRAME_MILLISECONDS, "loop": 0}
+    write_output(path, signed(pictures[0], "GIF", **film))

@@ -61,3 +61,6 @@ class Layout:
     background: str = "black"
     box: list[list[float]] | None = None
     near: float | None = None
+    depths: tuple[float, float] | None = None
+    """Of the nearest thing that any camera sees, and of a typical one, where the data says."""
+    format: str = "auto"

@@ -1,4 +1,4 @@
-"""What a run remembers of its training cameras, so that it can render without them."""
+"""What a run remembers of its training cameras and poses, so that it can render without them."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_jobs.tasks.rendering.cameras import Camera, Lens, focus_of
+from raytrain_jobs.tasks.rendering.fields.base import take_stored_shapes
+from raytrain_jobs.tasks.rendering.records import Pose
 
 _WIDEST_GAP = math.radians(130)
 
@@ -19,14 +21,26 @@ class Rig(nn.Module):
     """Rows: the focus; the way from it to the orbit's centre; two radii at right angles."""
     sweep: Tensor
     """The angle around the focus that the cameras cover."""
+    bodies: Tensor
+    """For each frame of a person: three rows of rotation, one of translation, and the vertices."""
 
     def __init__(self) -> None:
         super().__init__()
-        for name, shape in (("optics", (3,)), ("axes", (4, 3)), ("sweep", ())):
+        for name, shape in (("optics", (3,)), ("axes", (4, 3)), ("sweep", ()), ("bodies", (0, 4, 3))):
             self.register_buffer(name, torch.zeros(shape))
+        self.register_load_state_dict_pre_hook(take_stored_shapes)
 
-    def remember(self, cameras: list[Camera]) -> None:
-        focus, _ = focus_of(cameras)
+    def poses(self) -> list[Pose | None]:
+        """Of each frame. A still scene has one moment."""
+        return [Pose(frame, rows[4:], rows[:3], rows[3]) for frame, rows in enumerate(self.bodies.cpu())] or [None]
+
+    def remember(self, cameras: list[Camera], depth: float | None, poses: list[Pose]) -> None:
+        """Cameras that face one way look at no one point, so the scene's `depth` gives the focus."""
+        if poses:
+            self.bodies = torch.stack(
+                [torch.cat([pose.rotation, pose.translation[None], pose.vertices]) for pose in poses]
+            )
+        focus = np.mean([c.origin + depth * c.rotation[2] for c in cameras], axis=0) if depth else focus_of(cameras)[0]
         up = _unit(-np.mean([camera.rotation[1] for camera in cameras], axis=0) - 1e-3 * cameras[0].rotation[1])
         offsets = np.array([camera.origin for camera in cameras]) - focus
         heights = offsets @ up

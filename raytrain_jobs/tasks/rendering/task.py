@@ -1,24 +1,39 @@
 """Binds rendering's parts to the loop's contract."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.utils import draw_keypoints
 
-from raytrain_jobs.config.loading import require_data_folder
-from raytrain_jobs.engine.task import Batch, Headline, Samples, StepResult, Summary, Task, Totals
-from raytrain_jobs.tasks.rendering import data, metrics, pictures
-from raytrain_jobs.tasks.rendering.config import NeuralBody, RenderingJob
+from raytrain_jobs.engine.task import (
+    Batch,
+    Headline,
+    Samples,
+    StepResult,
+    Suggestions,
+    Summary,
+    Totals,
+    named_loss,
+)
+from raytrain_jobs.tasks.rendering import data, metrics, pictures, scene
+from raytrain_jobs.tasks.rendering.config import Grid, RenderingJob
 from raytrain_jobs.tasks.rendering.layouts import read_layout
+from raytrain_jobs.tasks.rendering.layouts.transforms import reading_frame
 from raytrain_jobs.tasks.rendering.mesh import write_mesh
 from raytrain_jobs.tasks.rendering.model import Renderer
-from raytrain_jobs.tasks.rendering.prediction import render_cameras, render_orbit
-from raytrain_jobs.tasks.rendering.records import Layout, Pose, View
+from raytrain_jobs.tasks.rendering.prediction import render_cameras, render_orbit, shot_of
+from raytrain_jobs.tasks.rendering.records import Layout, View
+from raytrain_jobs.tasks.rendering.starter import suggest
 from raytrain_jobs.tasks.rendering.volume import composite, spread
+from raytrain_jobs.vision.camera_task import CameraTask
+from raytrain_jobs.vision.checks import check_pixels
+from raytrain_jobs.vision.scan import read_each
 
 _NO_BETTER_THAN_BLANK = (
     "The renders are no better than a blank image. The usual causes are camera axes (a transforms file needs "
@@ -27,7 +42,7 @@ _NO_BETTER_THAN_BLANK = (
 )
 
 
-class RenderingTask(Task[RenderingJob]):
+class RenderingTask(CameraTask[RenderingJob]):
     job_type = RenderingJob
     headline = Headline("psnr", higher_is_better=True)
     pictures_every_scored_sample = True
@@ -35,20 +50,43 @@ class RenderingTask(Task[RenderingJob]):
 
     @cached_property
     def _layout(self) -> Layout:
-        require_data_folder(self.job)
-        return read_layout(self.job.data)
+        return read_layout(self.job, self.root)
+
+    @cached_property
+    def _own_loss(self) -> Callable[[Tensor, Tensor], Any] | None:
+        return self.job.call_factory("loss.factory") if self.job.loss.factory else None
 
     def _views(self, split: str) -> list[View]:
         return data.pick_views(self._layout, split, self.job.data)
 
-    def _poses(self) -> list[Pose | None]:
-        """Of each frame. A still scene has one moment, and needs no data for it."""
-        if not isinstance(self.job.model, NeuralBody):
-            return [None]
-        return list({view.pose.frame: view.pose for view in self._views("train") if view.pose}.values())
-
     def resolve(self) -> None:
-        data.resolve_scene(self.job, self._layout)
+        scene.resolve_scene(self.job, self._layout)
+
+    def check(self) -> None:
+        splits = self._layout.splits
+        check_pixels(
+            self.job.data.root, {name: [v.image for v in views if v.image.is_file()] for name, views in splits.items()}
+        )
+        scene.check_cameras(splits.get("test", []), self.job.data)
+        scene.check_masks(self._views("all"))
+        whole = [view for view in self._views("all") if view.image.is_file() and (not view.mask or view.mask.is_file())]
+        read_each(
+            "Loading views", whole, lambda view: bool(data.load_picture(view, self.job.data)), lambda view: view.image
+        )
+
+    def statistics(self) -> list[dict[str, Any]]:
+        return scene.view_table(self._layout, self.job.data)
+
+    def draw_sample(self, sample: Batch) -> Tensor:
+        """The view that the rays come from, with a person's vertices."""
+        view = next(view for view in self._views("train") if view.name == sample["meta"]["view"])
+        picture = data.load_picture(view, self.job.data)
+        image = pictures.colour_picture(picture.colours / 255, picture.camera.lens.width).contiguous()
+        points = picture.camera.project(view.pose.vertices.numpy()[::8]) if view.pose else np.zeros((0, 2))
+        return draw_keypoints(image, torch.from_numpy(points)[None], colors="red", radius=0)
+
+    def suggest(self) -> Suggestions:
+        return suggest(self._layout, self._views("train"))
 
     @property
     def samples_per_micro_batch(self) -> int:
@@ -57,7 +95,8 @@ class RenderingTask(Task[RenderingJob]):
 
     def training_samples(self) -> Samples:
         views, rays = self._views("train"), self.job.micro_batch_size // self.samples_per_micro_batch
-        return Samples([view.name for view in views], data.TrainingRays(views, self.job.data, rays))
+        picture = self.remembered(lambda index: data.load_picture(views[index], self.job.data))
+        return Samples([v.name for v in views], lambda i: data.draw_rays(views[i], picture(i), rays, self.job.data))
 
     def scoring_samples(self, split: str) -> Samples:
         views = self._views(split)
@@ -69,7 +108,15 @@ class RenderingTask(Task[RenderingJob]):
         }
 
     def build_model(self, first_start: bool) -> nn.Module:
-        return Renderer(self.job, self._views("train") if first_start else [])
+        if not first_start:
+            return Renderer(self.job, [])
+        return Renderer(self.job, self._views("train"), self._layout.depths[1] if self._layout.depths else None)
+
+    def transferable(self, model: Renderer, tensors: dict[str, Tensor], changed: set[str]) -> dict[str, Tensor]:
+        field = {name.removeprefix("field."): tensor for name, tensor in tensors.items() if name.startswith("field.")}
+        if isinstance(self.job.model, Grid) and field.keys() == model.field.state_dict().keys():
+            model.field.load_state_dict(field)  # which takes the size that it has grown to
+        return {f"field.{name}": tensor for name, tensor in field.items()}
 
     def parameter_groups(self, model: Renderer) -> dict[str, Iterable[nn.Parameter]]:
         return model.field.groups()
@@ -79,24 +126,28 @@ class RenderingTask(Task[RenderingJob]):
 
     def step(self, model: Renderer, batch: Batch) -> StepResult:
         posed = model.field.pose(batch["meta"]["pose"])
-        passes = model.field.trace(batch["origins"], batch["directions"], posed)
+        passes = model.field.trace(*model.in_field(batch["origins"], batch["directions"]), posed)
         outputs = [composite(traced, model.background) for traced in reversed(passes)]
-        errors = [F.mse_loss(output["rgb_map"], batch["colours"]) for output in outputs]
         regulariser = None
         if weight := self.job.loss.distortion:
-            regulariser = weight * spread(passes[-1]) / model.rig.axes[2].norm()  # in camera distances
+            distance = model.rig.axes[2].norm() if model.warp is None else 1
+            regulariser = weight * spread(passes[-1]) / distance
+        errors, parts = zip(*(self._error(output["rgb_map"], batch["colours"]) for output in outputs), strict=True)
         return StepResult(
             outputs[0],
             torch.stack(errors).sum(),
-            dict(zip(("img_loss", "img_loss0"), errors, strict=False)),
+            parts[0] | dict(zip(("img_loss", "img_loss0"), errors, strict=False)),
             {"rays": pictures.ray_swatches(outputs[0]["rgb_map"], batch["colours"])},
             regulariser,
         )
 
     def evaluate(self, model: Renderer, batch: Batch) -> StepResult:
         maps = model.render_view(batch["meta"]["camera"], batch["meta"]["pose"])
-        error = F.mse_loss(maps["rgb_map"][batch["scored"]], batch["colours"][batch["scored"]])
-        return StepResult(maps, error, {"img_loss": error})
+        error, parts = self._error(maps["rgb_map"][batch["scored"]], batch["colours"][batch["scored"]])
+        return StepResult(maps, error, parts | {"img_loss": error})
+
+    def _error(self, rendered: Tensor, truth: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        return named_loss((self._own_loss or F.mse_loss)(rendered, truth))
 
     def tally(self, output: dict[str, Tensor], batch: Batch) -> Totals:
         if "scored" not in batch:  # training rays
@@ -129,20 +180,26 @@ class RenderingTask(Task[RenderingJob]):
         colours = [pictures.colour_picture(values, lens.width) for values in (batch["colours"], output["rgb_map"])]
         return torch.cat([*colours, pictures.depth_picture(output, lens)], dim=2)
 
+    def predict_camera(self, model: Renderer, camera: dict[str, Any]) -> dict[str, Any]:
+        with reading_frame("The camera", 0):
+            shot, pose = shot_of(model, self.job.data, camera)
+        maps, size = model.render_view(shot, pose), (shot.lens.height, shot.lens.width)
+        image = pictures.colour_picture(maps["rgb_map"], shot.lens.width).permute(1, 2, 0)
+        return {"image": image, "depth": maps["depth_map"].view(size), "opacity": maps["acc_map"].view(size)}
+
     def predict(self, model: Renderer, source: Path, out: Path) -> Iterator[Path]:
-        return render_cameras(model, self.job.data, source, self._poses(), out)
+        return render_cameras(model, self.job.data, source, out)
 
     def orbit(self, model: Renderer, out: Path) -> Iterator[Path]:
-        return render_orbit(model, self._poses(), out)
+        return render_orbit(model, out)
 
     def export(self, model: Renderer, format: str, out: Path) -> Iterator[Path]:
         """A path ending in .ply gets the scene, or a person's first frame. Any other is a folder for all frames."""
-        poses, is_file = self._poses(), out.suffix.lower() == ".ply"
+        poses, is_file = model.rig.poses(), out.suffix.lower() == ".ply"
         for pose in poses[:1] if is_file else poses:
-            path = (
-                out
-                if is_file
-                else out / (f"frame{self.job.data.first_frame + pose.frame:04d}.ply" if pose else "mesh.ply")
+            name = f"frame{self.job.data.first_frame + pose.frame:04d}.ply" if pose else "mesh.ply"
+            views = (
+                [view for view in self._views("train") if view.pose and view.pose.frame == pose.frame] if pose else []
             )
-            write_mesh(model.field, self.job, [v for v in self._views("train") if v.pose is pose] if pose else [], path)
-            yield path
+            write_mesh(model.field, self.job, views, out if is_file else out / name)
+            yield out if is_file else out / name

@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
-from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Section, Text, Whole, key_error
-from raytrain_jobs.vision.config import BackboneSection, ImageJob, SplitDataSection
+from raytrain_jobs.config.job import FactorySection
+from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Text, Whole, key_error
+from raytrain_jobs.vision.config import BackboneSection, ImageData, ImageJob
 
 Architecture = Literal[
     "deeplabv3",
@@ -22,10 +23,11 @@ Architecture = Literal[
     "unetplusplus",
     "upernet",
 ]
+_MOST = 2**15 - 1
 _DILATED = ("deeplabv3", "deeplabv3plus", "smp_deeplabv3")
 
 
-class Augment(Section):
+class Augment(FactorySection):
     crop: Count = 512
     """Side of the training crops."""
     method: Literal["resized_crop", "scale_crop"] = "resized_crop"
@@ -41,19 +43,28 @@ class Augment(Section):
 
     @model_validator(mode="after")
     def _fill_ranges(self) -> Self:
+        self.check_factory("method", "scale", "aspect", "flip", "color_jitter")
+        if self.factory:
+            return self
         is_voc = self.method == "resized_crop"
         self.scale = self.scale or ([0.5, 2.0] if is_voc else [0.7, 2.0])
         self.aspect = self.aspect or ([3 / 4, 4 / 3] if is_voc else [1.0, 1.0])
         return self
 
 
-class Data(SplitDataSection):
-    format: Literal["auto", "camvid", "voc", "folders"] = "auto"
+class Data(ImageData):
+    format: Literal["auto", "camvid", "voc", "cityscapes", "ade20k", "folders", "parquet", "coco"] = "auto"
     """The layout of `root`."""
-    classes: Annotated[list[Text], Field(min_length=2)] | Annotated[int, Field(ge=2)] | Auto = "auto"
+    classes: (
+        Annotated[list[Text], Field(min_length=2, max_length=_MOST)] | Annotated[int, Field(ge=2, le=_MOST)] | Auto
+    ) = "auto"
     """Class names in the order of their mask values, or their number; by default the layout's or the masks'."""
     ignore: Whole | Auto | None = "auto"
-    """The mask value that is neither trained on nor scored: 11 in CamVid, otherwise 255."""
+    """The mask value that is neither trained on nor scored: 11 in CamVid, and else 255 unless that is a class."""
+    mask_values: Literal["auto", "index", "binary"] | Annotated[list[Whole], Field(min_length=2)] = "auto"
+    """Whether a mask's value is the class's `index`, or `binary` (white from 128); or the value of each class."""
+    unknown_colors: Literal["refuse", "ignore"] = "refuse"
+    """For colour masks: what becomes of a colour that the table lacks."""
     augment: Augment = Field(default_factory=Augment)
 
     @property
@@ -74,17 +85,24 @@ class Model(BackboneSection):
     pooling: Literal["sliding", "global"] = "sliding"
     """The `deeplabv3` head's image pooling at inference: a mean over the size of a crop, or over everything."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments for segmentation-models-pytorch, such as decoder_channels."""
+    """Further arguments for segmentation-models-pytorch, such as decoder_channels; or settings for your factory."""
+    flip: bool = False
+    """In inference, average the class probabilities with those of the mirrored image."""
+    scales: Annotated[list[Annotated[float, Field(ge=0.1, le=4)]], Field(min_length=1)] = Field(default=[1.0])
+    """In inference, average the class probabilities over the image at these sizes."""
 
     @model_validator(mode="after")
     def _check_architecture(self) -> Self:
+        if self.factory:
+            self.check_factory("architecture", "output_stride", "head_channels", "pooling")
+            return self
         unused = ["options"] if self.architecture == "deeplabv3" else ["head_channels", "pooling"]
         unused += [] if self.architecture in _DILATED else ["output_stride"]
         self.refuse_unused(*unused, because=f"on {self.architecture}")
         return self
 
 
-class Loss(Section):
+class Loss(FactorySection):
     reduction: Literal["mean", "hard_mining"] = "mean"
     """Average the cross-entropy over labelled pixels, or over each image's hardest pixels."""
     hard_fraction: Annotated[float, Field(gt=0, le=1)] = 0.25
@@ -102,6 +120,7 @@ class Loss(Section):
 
     @model_validator(mode="after")
     def _check_terms(self) -> Self:
+        self.check_factory(*self.own_keys())
         if not (self.cross_entropy or self.dice or self.focal):
             raise key_error("cross_entropy", "is 0, as are loss.dice and loss.focal; give one of them a weight")
         if self.reduction == "mean":
@@ -114,6 +133,7 @@ class Loss(Section):
 
 
 class SegmentationJob(ImageJob):
+    inference_keys = (*ImageJob.inference_keys, "model.flip", "model.scales")
     defaults: ClassVar[dict[str, Any]] = {
         "optimizer": {"name": "sgd", "lr": 0.007, "weight_decay": 1e-4},
         "schedule": {"name": "poly"},

@@ -1,64 +1,114 @@
 """Checks a data set before training, and loads its samples."""
 
-import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from typing import Any
 
+import numpy as np
 import torch
 
+from raytrain_jobs.engine.findings import checking, fault, warn
 from raytrain_jobs.engine.task import Batch
 from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.tasks.segmentation.classes import STRAY, classes_of, resolve_classes, stray_fault
 from raytrain_jobs.tasks.segmentation.config import Data
-from raytrain_jobs.tasks.segmentation.layouts import Layout, Record
-from raytrain_jobs.tasks.segmentation.masks import IGNORED, check_values, distinct_values, read_mask
-from raytrain_jobs.vision.images import read_image
-from raytrain_jobs.vision.splits import warn_of_shared_images
+from raytrain_jobs.tasks.segmentation.masks import count_values
+from raytrain_jobs.tasks.segmentation.records import Layout, Record
+from raytrain_jobs.vision.images import read_image, upright_size
+from raytrain_jobs.vision.scan import scan
 
-log = logging.getLogger(__name__)
+Pixels = list[Counter[int]]
+"""For each record, the pixels of each value or class."""
 
 
-def resolve_classes(config: Data, layout: Layout, train: list[Record], val: list[Record]) -> None:
-    """Settles `classes` and `ignore`, and checks every mask against them."""
-    warn_of_shared_images(train, val)
-    records = train + val
-    with ThreadPoolExecutor() as pool:
-        values = list(pool.map(lambda record: distinct_values(read_mask(record.mask, record.image)), records))
+def scan_masks(config: Data, layout: Layout, records: list[Record]) -> Pixels:
+    def measure(record: Record) -> list[list[int]]:
+        return count_values(_values(record, layout, upright_size(record.image)))
 
-    given_count = len(config.classes) if isinstance(config.classes, list) else config.classes
-    if config.ignore == "auto":
-        config.ignore = layout.ignore if given_count == "auto" or given_count <= layout.ignore else None
-    trained = set().union(*values[: len(train)]) - {config.ignore}
-    if len(trained) < 2:
+    scope = (config.root, layout.format, layout.depends_on)
+    found = scan("Reading masks", scope, records, measure, lambda record: [record.mask, record.image])
+    return [Counter(dict(counts or [])) for counts in found]
+
+
+def resolve_data(config: Data, layout: Layout, train: list[Record], val: list[Record]) -> dict[str, Pixels]:
+    """Settles the classes, checks every mask against them, and returns the pixels of each class."""
+    values = scan_masks(config, layout, train + val)
+    if not any(values):
+        raise InputError(f"No mask in {config.root} can be used.")
+    pixels, files = Counter[int](), Counter[int]()
+    for counts in values:
+        pixels.update(counts)
+        files.update(counts.keys())
+    resolve_classes(config, layout, pixels, files)
+    classes = count_classes(config, layout, train + val, values)
+    by_split = {"train": classes[: len(train)], "val": classes[len(train) :]}
+    trained, validated = (
+        {index for counts in of_split for index in counts if index >= 0} for of_split in by_split.values()
+    )
+    if len(trained) < 2 and all(values):
         raise InputError(
-            f"Apart from data.ignore ({config.ignore}), the training masks in {config.root} hold "
-            f"{name_some(sorted(trained)) or 'no value'}, and two classes are needed. "
-            "If 255 marks the foreground, save it as 1."
+            f"Apart from data.ignore ({config.ignore}), the training masks in {config.root} hold the classes "
+            f"[{name_some(sorted(trained))}], and two are needed; check them, data.ignore and data.mask_values."
         )
-    if config.classes == "auto" and layout.class_names:
-        log.info(
-            "Taking the classes to be %s, and %s to be ignored; data.classes and data.ignore change that.",
-            name_some(layout.class_names),
-            config.ignore,
-        )
-    if config.classes == "auto":
-        config.classes = layout.class_names or _count_classes(set().union(*values) - {config.ignore}, config)
-    if isinstance(config.classes, int):
-        config.classes = [f"class {index}" for index in range(config.classes)]
-    for record, present in zip(records, values, strict=True):
-        check_values(present, record.mask, len(config.class_names), config.ignore)
-    if not set().union(*values[len(train) :]) - {config.ignore}:
+    if not validated and all(values):
         raise InputError(f"Every pixel of the val masks is data.ignore ({config.ignore}); check that key.")
+    warn(
+        "Classes with no pixels in the training masks",
+        [name for index, name in enumerate(config.class_names) if index not in trained],
+    )
+    return by_split
 
 
-def _count_classes(present: set[int], config: Data) -> int:
-    found = f"The masks in {config.root} hold the values {name_some(sorted(present), 8)}"
-    if max(present) >= 4 * len(present) + 8:
-        raise InputError(f"{found}, which do not look like classes 0, 1, 2...; renumber them, or set data.classes.")
-    return max(present) + 1
+def count_classes(config: Data, layout: Layout, records: list[Record], values: Pixels) -> Pixels:
+    present = sorted(set().union(*values))
+    meaning = dict(zip(present, classes_of(np.array(present, np.int64), config, layout).tolist(), strict=True))
+    classes = []
+    for record, counts in zip(records, values, strict=True):
+        with checking(record.mask):
+            _refuse_jpeg(record, config)
+            if strays := [value for value in counts if meaning[value] == STRAY]:
+                fault(record.mask, stray_fault(record.mask, strays, config))
+        classes.append(Counter[int]())
+        for value, count in counts.items():
+            classes[-1][meaning[value]] += count
+    return classes
 
 
-def load_record(record: Record, config: Data) -> Batch:
-    """image: uint8 [3, H, W]. mask: int64 [H, W]."""
-    values = read_mask(record.mask, record.image)
-    check_values(distinct_values(values), record.mask, len(config.class_names), config.ignore)
-    values[values == config.ignore] = IGNORED
-    return {"image": read_image(record.image), "mask": torch.from_numpy(values).long()}
+def class_table(names: list[str], by_split: dict[str, Pixels]) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{"class": name} for name in names]
+    for split, masks in by_split.items():
+        pixels, images = Counter[int](), Counter[int]()
+        for counts in masks:
+            pixels.update(counts)
+            images.update(counts.keys())
+        for index, row in enumerate(rows):
+            row |= {
+                f"{split} images": images[index],
+                f"{split} pixels %": round(100 * pixels[index] / max(1, pixels.total()), 3),
+            }
+    return rows
+
+
+def _refuse_jpeg(record: Record, config: Data) -> None:
+    if record.mask.suffix.lower() in (".jpg", ".jpeg") and config.mask_values != "binary":
+        raise InputError(f"{record.mask} is a JPEG, whose compression invents labels; export the masks as PNG.")
+
+
+def _values(record: Record, layout: Layout, size: tuple[int, ...]) -> np.ndarray:
+    values = layout.decode(record)
+    if values.shape != size:
+        raise InputError(
+            f"{record.mask} is {values.shape[1]} x {values.shape[0]}, but {record.image.name} is {size[1]} x {size[0]} "
+            "(after any EXIF rotation); make them the same size."
+        )
+    return values
+
+
+def load_record(record: Record, layout: Layout, config: Data) -> Batch:
+    """image: uint8 [3, H, W]. mask: int16 [H, W]."""
+    _refuse_jpeg(record, config)
+    image = read_image(record.image)
+    values = _values(record, layout, tuple(image.shape[1:]))
+    classes = classes_of(values, config, layout)
+    if classes.min() == STRAY:
+        raise InputError(stray_fault(record.mask, np.unique(values[classes == STRAY]).tolist(), config))
+    return {"image": image, "mask": torch.from_numpy(classes.astype(np.int16))}

@@ -1,7 +1,6 @@
 """The original trainer's DeepLabV3 head."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 _SLOPE = 0.01
@@ -45,6 +44,13 @@ class DeepLabV3Head(nn.Module):
     def _pool(self, features: Tensor) -> Tensor:
         if self.training or self.pool_window is None:
             return features.mean(dim=(2, 3), keepdim=True)
-        rows, columns = (min(self.pool_window, side) for side in features.shape[-2:])
-        pooled = F.avg_pool2d(F.avg_pool2d(features, (rows, 1), stride=1), (1, columns), stride=1)
-        return F.pad(pooled, ((columns - 1) // 2, columns // 2, (rows - 1) // 2, rows // 2), mode="replicate")
+        down, across = (_window_means(side, self.pool_window, features) for side in features.shape[-2:])
+        return down @ features @ across.T
+
+
+def _window_means(length: int, window: int, like: Tensor) -> Tensor:
+    """Row i averages the window around i, moved inside. Unlike a pooling layer, a matrix exports at any size."""
+    places = torch.arange(length, device=like.device)
+    starts = torch.minimum(places - (window - 1) // 2, places[-1] + 1 - window).clamp(min=0)[:, None]
+    inside = ((places >= starts) & (places < starts + window)).to(like.dtype)
+    return inside / inside.sum(dim=1, keepdim=True)

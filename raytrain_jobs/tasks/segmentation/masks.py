@@ -9,46 +9,47 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.vision.images import opened, upright_size, write_prediction
+from raytrain_jobs.vision.images import opened
 
 IGNORED = -1
 """What `data.ignore` becomes once a mask is loaded, so that 255 is free to be a class."""
 
 
-def read_mask(path: Path, image_path: Path) -> np.ndarray:
+COLOUR_TABLES = ("label_colors.txt", "labelmap.txt", "class_dict.csv", "colors.txt", "colors.csv")
+
+
+def read_mask(path: Path) -> np.ndarray:
     """The values as stored, [H, W]: a palette's indices, and all 16 bits."""
     with opened(path) as mask:
-        if mask.format == "JPEG":
-            raise InputError(f"{path} is a JPEG, whose compression invents labels; export the masks as PNG.")
-        values = np.array(ImageOps.exif_transpose(mask))
+        values = np.array(ImageOps.exif_transpose(mask.convert("L") if mask.format == "JPEG" else mask))
         if mask.mode in ("LA", "PA"):
             values = values[..., 0]
     if values.ndim == 3:
         if (values[..., :3] != values[..., :1]).any():
-            raise InputError(f"{path} is a colour mask; save it with one channel, whose value is the class.")
+            raise InputError(
+                f"{path} is a colour mask; put a {COLOUR_TABLES[0]} beside its folder, "
+                "with a line `R G B name` for each class."
+            )
         values = values[..., 0]
     if values.dtype.kind == "f" and (values % 1 != 0).any():
         raise InputError(f"{path} has fractions in it; save it with whole numbers, whose value is the class.")
-    if values.shape != (size := upright_size(image_path)):
-        raise InputError(
-            f"{path} is {values.shape[1]} x {values.shape[0]}, but {image_path.name} is {size[1]} x {size[0]} "
-            "(after any EXIF rotation); make them the same size."
-        )
     return values.astype(np.int32)
 
 
-def distinct_values(mask: np.ndarray) -> set[int]:
-    # Most pixels equal their neighbour, so this is far quicker than sorting them all.
+def read_colours(path: Path) -> np.ndarray | None:
+    """Each pixel as 0xRRGGBB, [H, W]; None for a mask of one channel without a palette."""
+    with opened(path) as mask:
+        if mask.mode not in ("RGB", "RGBA", "P", "PA", "CMYK"):
+            return None
+        return np.asarray(ImageOps.exif_transpose(mask).convert("RGB"), np.int32) @ np.array([2**16, 2**8, 1], np.int32)
+
+
+def count_values(mask: np.ndarray) -> list[list[int]]:
+    """Pairs of a value and its pixels. Most equal their neighbour, so counting runs is far quicker than sorting."""
     flat = mask.ravel()
-    return {int(flat[0]), *np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist()}
-
-
-def check_values(values: set[int], path: Path, class_count: int, ignore: object) -> None:
-    if stray := sorted(value for value in values if not 0 <= value < class_count and value != ignore):
-        raise InputError(
-            f"{path} has the value {stray[0]}, which is neither one of the {class_count} classes "
-            f"(0 to {class_count - 1}) nor data.ignore ({ignore}); correct the mask, data.classes or data.ignore."
-        )
+    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
+    values, places = np.unique(flat[starts], return_inverse=True)
+    return np.stack([values, np.bincount(places, np.diff(starts, append=len(flat)))], axis=1).astype(int).tolist()
 
 
 def palette(class_count: int) -> Tensor:
@@ -63,12 +64,12 @@ def palette(class_count: int) -> Tensor:
 def overlay(image: Tensor, mask: Tensor, class_count: int) -> Tensor:
     """uint8 [3, H, W]. Ignored pixels are white."""
     colours = torch.cat([palette(class_count), torch.full((1, 3), 255, dtype=torch.uint8)])
-    return image.cpu() // 2 + colours[mask.cpu()].permute(2, 0, 1) // 2
+    return image.cpu() // 2 + colours[mask.cpu().long()].permute(2, 0, 1) // 2
 
 
-def write_mask(mask: Tensor, class_count: int, path: Path) -> None:
-    """A palette PNG whose index is the class, or 16-bit grey beyond 256 classes."""
+def mask_picture(mask: Tensor, class_count: int) -> Image.Image:
+    """With a palette whose index is the class, or 16-bit grey beyond 256 classes."""
     picture = Image.fromarray(mask.cpu().numpy().astype(np.uint8 if class_count <= 256 else np.uint16))
     if class_count <= 256:
         picture.putpalette(palette(256).flatten().tolist())
-    write_prediction(picture, path)
+    return picture

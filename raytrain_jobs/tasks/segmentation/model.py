@@ -18,6 +18,7 @@ from raytrain_jobs.vision.backbones import (
     resize,
 )
 from raytrain_jobs.vision.norm import prepare_for_training
+from raytrain_jobs.vision.own_module import own_module
 
 # Arguments of segmentation-models-pytorch that other keys set, or that would change what a model returns.
 _NOT_OPTIONS = {
@@ -74,6 +75,23 @@ class SmpModel(nn.Module):
         return resize(logits.float(), padded.shape[-2:])[..., : images.shape[-2], : images.shape[-1]]
 
 
+class OwnModel(nn.Module):
+    """The user's module, from normalised images to logits at any stride."""
+
+    def __init__(self, job: SegmentationJob) -> None:
+        super().__init__()
+        self.normalise, self.body, self._class_count = Normalise(None), own_module(job), len(job.data.class_names)
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits = self.body(self.normalise(images))
+        logits = logits["out"] if isinstance(logits, dict) else logits  # as torchvision's models return them
+        if logits.ndim != 4 or logits.shape[1] != self._class_count:
+            raise InputError(
+                f"The module of model.factory returns {list(logits.shape)}; return [B, {self._class_count}, h, w]."
+            )
+        return resize(logits.float(), images.shape[-2:])
+
+
 def _smp_class(config: Model) -> Any:
     return smp.MODEL_ARCHITECTURES_MAPPING[config.architecture.removeprefix("smp_")]
 
@@ -91,9 +109,11 @@ def smp_options(config: Model) -> dict[str, Any]:
 
 def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:
     config, class_count = job.model, len(job.data.class_names)
-    pretrained = pretrained and config.pretrained
-    model: DeepLabV3 | SmpModel
-    if config.architecture == "deeplabv3":
+    pretrained = pretrained and config.pretrained and not config.init_from
+    model: DeepLabV3 | SmpModel | OwnModel
+    if config.factory:
+        model = OwnModel(job)
+    elif config.architecture == "deeplabv3":
         model = DeepLabV3(config, class_count, job.data.augment.crop, pretrained)
     else:
         model = SmpModel(config, class_count, pretrained)

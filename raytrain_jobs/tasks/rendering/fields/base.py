@@ -18,7 +18,7 @@ class Field(nn.Module, ABC):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_load_state_dict_pre_hook(_take_stored_shapes)
+        self.register_load_state_dict_pre_hook(take_stored_shapes)
 
     def pose(self, pose: Pose | None) -> Any:
         return None
@@ -42,7 +42,7 @@ class Field(nn.Module, ABC):
         """May change the field before a training step."""
 
 
-def _take_stored_shapes(field: nn.Module, state: dict[str, Tensor], prefix: str, *unused: Any) -> None:
+def take_stored_shapes(field: nn.Module, state: dict[str, Tensor], prefix: str, *unused: Any) -> None:
     """Sizes that come from the data or from training are not in the job, so stored weights bring them."""
     for name, own in [*field.named_parameters(recurse=False), *field.named_buffers(recurse=False)]:
         if (stored := state.get(prefix + name)) is not None and stored.shape != own.shape:

@@ -1,6 +1,7 @@
 """The NeRF baseline: a coarse network, and a fine one that looks where the first found something."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,13 +34,14 @@ class _Network(nn.Module):
 class NerfField(Field):
     box: Tensor
 
-    def __init__(self, config: Nerf, box: Tensor, near: float) -> None:
+    def __init__(self, config: Nerf, box: Tensor, near: float, own: Callable[[], nn.Module] | None = None) -> None:
         super().__init__()
         self._config, self._near = config, near
         self._scale = 3 / float((box[1] - box[0]).max())  # the networks see any scene at the size of Blender's
         self.register_buffer("box", box.clone())
-        self.coarse = _Network(config.width, config.depth)
-        self.fine = _Network(config.width, config.depth) if config.fine_samples else None
+        build = own or partial(_Network, config.width, config.depth)
+        self.coarse = build()
+        self.fine = build() if config.fine_samples else None
 
     def groups(self) -> dict[str, Iterable[nn.Parameter]]:
         return {name: network.parameters() for name, network in self.named_children()}
@@ -47,15 +49,15 @@ class NerfField(Field):
     def bounds(self, posed: Any) -> Tensor:
         return self.box
 
-    def _ask(self, network: _Network, points: Tensor, towards: Tensor) -> tuple[Tensor, Tensor]:
+    def _ask(self, network: nn.Module, points: Tensor, towards: Tensor) -> tuple[Tensor, Tensor]:
         density, colours = network((points - self.box.mean(0)) * self._scale, towards)
         return density * self._scale, colours
 
     def density(self, points: Tensor, posed: Any) -> Tensor:
-        return self._ask(self.fine or self.coarse, points, torch.zeros_like(points))[0]
+        return self._ask(self.coarse if self.fine is None else self.fine, points, torch.zeros_like(points))[0]
 
     def trace(self, origins: Tensor, directions: Tensor, posed: Any) -> list[volume.Traced]:
-        def trace_at(depths: Tensor, network: _Network) -> volume.Traced:
+        def trace_at(depths: Tensor, network: nn.Module) -> volume.Traced:
             points = origins[:, None] + depths[..., None] * directions[:, None]
             towards = F.normalize(directions, dim=1)[:, None].expand_as(points)
             density, colours = self._ask(network, points.flatten(0, 1), towards.flatten(0, 1))

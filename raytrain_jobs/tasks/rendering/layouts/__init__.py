@@ -1,32 +1,39 @@
 """Recognises a data set's layout, and reads its views."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.rendering.config import Data
-from raytrain_jobs.tasks.rendering.layouts.transforms import read_blender, read_transforms
-from raytrain_jobs.tasks.rendering.layouts.zju_mocap import read_zju_mocap
-from raytrain_jobs.tasks.rendering.records import Layout
+from raytrain_jobs.tasks.rendering.cameras import Camera
+from raytrain_jobs.tasks.rendering.config import RenderingJob
+from raytrain_jobs.tasks.rendering.layouts import colmap, easymocap, llff, transforms, zju_mocap
+from raytrain_jobs.tasks.rendering.layouts.holdout import with_validation
+from raytrain_jobs.tasks.rendering.records import Layout, View
+from raytrain_jobs.vision.images import upright_size
+from raytrain_jobs.vision.layouts import Reader, own_records, recognise, refuse_unused_keys
 
 _PERSON_KEYS = ("train_cameras", "frames", "val_frame_step", "silhouette_share", "boundary_band")
-# The file that marks a layout, its reader, and the keys that it has no use for.
-_LAYOUTS = {
-    "blender": ("transforms_train.json", read_blender, _PERSON_KEYS),
-    "transforms": ("transforms.json", read_transforms, _PERSON_KEYS),
-    "zju_mocap": ("annots.npy", read_zju_mocap, ("holdout_every",)),
+_READERS = {
+    "blender": Reader(transforms.read_blender, "transforms_train.json"),
+    "transforms": Reader(transforms.read_transforms, "transforms.json"),
+    "colmap": Reader(colmap.read, "sparse/0/cameras.bin or cameras.txt, and images/"),
+    "llff": Reader(llff.read, "poses_bounds.npy and images/"),
+    "zju_mocap": Reader(zju_mocap.read, "annots.npy"),
+    "easymocap": Reader(easymocap.read, "intri.yml and extri.yml"),
 }
 
 
-def read_layout(config: Data) -> Layout:
-    root = Path(config.root)
-    candidates = {name: entry for name, entry in _LAYOUTS.items() if config.format in ("auto", name)}
-    for name, (marker, read, unused_keys) in candidates.items():
-        if (root / marker).is_file():
-            for key in unused_keys:
-                if getattr(config, key) != Data.model_fields[key].default:
-                    raise InputError(
-                        f"data.{key} is {getattr(config, key)}, but has no effect on {name} data; remove it."
-                    )
-            return read(root, config)
-    expected = " or ".join(marker for marker, *_ in candidates.values())
-    raise InputError(f"data.root is {root}, which has no layout of data.format {config.format}; it needs {expected}.")
+def read_layout(job: RenderingJob, root: Path) -> Layout:
+    def own_view(name: str, image: Path, entry: Mapping[str, Any]) -> View:
+        height, width = upright_size(image)
+        camera = transforms.frame_camera(dict(entry), width, height)
+        mask = root / entry["mask"] if entry.get("mask") else None
+        return View(name, image, Camera(camera.lens.resized(width, height), camera.rotation, camera.translation), mask)
+
+    if job.data.factory:
+        format, layout = "auto", Layout(with_validation(own_records(job, root, own_view), job.data))
+    else:
+        format, layout = recognise(root, job.data, _READERS)
+    refuse_unused_keys(job.data, ("holdout_every",) if format in ("zju_mocap", "easymocap") else _PERSON_KEYS, format)
+    return replace(layout, format=format)

@@ -1,7 +1,5 @@
 """The transforms JSON of Blender scenes, instant-ngp and nerfstudio."""
 
-import json
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_jobs.config.text import read_text
-from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.config.text import read_json
+from raytrain_jobs.engine.findings import checking, warn
+from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import Camera, Lens
 from raytrain_jobs.tasks.rendering.config import Data
+from raytrain_jobs.tasks.rendering.layouts.holdout import with_validation
 from raytrain_jobs.tasks.rendering.records import Layout, View
 from raytrain_jobs.vision.images import IMAGE_SUFFIXES, upright_size
-
-log = logging.getLogger(__name__)
 
 Frame = dict[str, Any]
 """A frame's own entries, over those at the top of its file."""
@@ -26,10 +24,7 @@ _NGP_UNITS = 0.33  # instant-ngp shrinks the world by this much
 
 
 def read_frames(path: Path) -> list[Frame]:
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); correct it.") from error
+    content = read_json(path)
     frames = content.pop("frames", None) if isinstance(content, dict) else None
     if not isinstance(frames, list) or not frames or not all(isinstance(frame, dict) for frame in frames):
         raise InputError(
@@ -42,7 +37,7 @@ def read_frames(path: Path) -> list[Frame]:
 
 
 @contextmanager
-def reading_frame(path: Path, number: int) -> Iterator[None]:
+def reading_frame(path: Path | str, number: int) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
@@ -93,11 +88,11 @@ def _focal_length(frame: Frame, axis: str, size: int) -> float | None:
 def _read_views(path: Path, frames: list[Frame]) -> list[View]:
     views, missing = [], []
     for number, frame in enumerate(frames):
-        with reading_frame(path, number):
+        with checking(path), reading_frame(path, number):
             listed = path.parent / str(frame["file_path"]).replace("\\", "/")
             spellings = (Path(f"{listed}{suffix}") for suffix in ("", ".png", ".PNG", ".jpg", ".JPG", ".jpeg"))
             if (image := next(filter(Path.is_file, spellings), None)) is None:
-                missing.append(frame["file_path"])
+                missing.append(listed)
                 continue
             height, width = upright_size(image)
             camera = frame_camera(frame, width, height)
@@ -108,26 +103,16 @@ def _read_views(path: Path, frames: list[Frame]) -> list[View]:
             camera = Camera(camera.lens.resized(width, height), camera.rotation, camera.translation)
             mask = path.parent / frame["mask_path"].replace("\\", "/") if frame.get("mask_path") else None
             views.append(View(frame_name(str(frame["file_path"])), image, camera, mask))
-    if missing:
-        log.warning("%s lists %d images that are missing: %s.", path, len(missing), name_some(missing))
+    warn(f"{path.name} lists {len(missing)} images that are missing", missing)
     return sorted(views, key=lambda view: view.name)
 
 
-def _with_validation(splits: dict[str, list[View]], config: Data) -> dict[str, list[View]]:
-    if splits.get("val") and config.holdout_every != Data.model_fields["holdout_every"].default:
-        raise InputError(
-            f"data.holdout_every is {config.holdout_every}, but the data names its validation views; remove it."
-        )
-    if splits.get("val"):
-        return splits
-    views, every = splits["train"], config.holdout_every
-    return splits | {"train": [view for number, view in enumerate(views) if number % every], "val": views[::every]}
-
-
-def read_blender(root: Path, config: Data) -> Layout:
+def read_blender(root: Path, config: Data) -> Layout | None:
+    if not (root / "transforms_train.json").is_file():
+        return None
     files = {split: root / f"transforms_{split}.json" for split in ("train", "val", "test")}
     frames = {split: read_frames(path) for split, path in files.items() if path.is_file()}
-    splits = _with_validation({split: _read_views(files[split], listed) for split, listed in frames.items()}, config)
+    splits = with_validation({split: _read_views(files[split], listed) for split, listed in frames.items()}, config)
     if "aabb_scale" in frames["train"][0]:  # instant-ngp's own splits use these file names too
         return Layout(splits, box=_stated_box(files["train"], frames["train"][0]))
     # The NeRF scenes are seen from a distance of 4. Scenes of another size get their box from the cameras.
@@ -136,8 +121,9 @@ def read_blender(root: Path, config: Data) -> Layout:
     return Layout(splits, "white")
 
 
-def read_transforms(root: Path, config: Data) -> Layout:
-    path = root / "transforms.json"
+def read_transforms(root: Path, config: Data) -> Layout | None:
+    if not (path := root / "transforms.json").is_file():
+        return None
     frames = read_frames(path)
     views = _read_views(path, frames)
     with reading_frame(path, 0):
@@ -146,7 +132,7 @@ def read_transforms(root: Path, config: Data) -> Layout:
         }
     named["train"] = named["train"] or {view.name for view in views} - named["val"] - named["test"]
     splits = {split: [view for view in views if view.name in names] for split, names in named.items()}
-    return Layout(_with_validation(splits, config), box=_stated_box(path, frames[0]))
+    return Layout(with_validation(splits, config), box=_stated_box(path, frames[0]))
 
 
 def _stated_box(path: Path, frame: Frame) -> list[list[float]] | None:

@@ -1,0 +1,63 @@
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.reports.runs import Run, true_state
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.search import SEARCH_FILE, TRIALS, read_search
+from raytrain_jobs.storage.status import STATUS_FILE
+
+
+@dataclass(frozen=True)
+class RunsResult:
+    storage: Path | str
+    runs: list[dict[str, Any]]
+    """Newest first: `name`, `task`, `state`, `step`, `total_steps`, `metric`, `best`, `age_seconds` and `run`."""
+
+
+def runs(storage: str | os.PathLike[str] = "runs") -> RunsResult:
+    """Lists the runs and searches in a storage, or the trials of a search.
+
+    Args:
+        storage: A folder, or an s3:// or gs:// URI.
+    """
+    folder = RunFolder.at(storage)
+    try:
+        if not folder.exists("") or folder.is_file(""):
+            raise InputError(f"{folder.location} is not a folder; give the run.storage of your jobs.")
+        names = folder.list(TRIALS if folder.is_file(SEARCH_FILE) else "")
+        rows = [row for name in names if (row := _row(folder.child(name)))]
+    except OSError as error:
+        raise InputError(f"Cannot read {folder.location} ({error}); check the path and your access to it.") from error
+    return RunsResult(folder.location, sorted(rows, key=lambda row: row["age_seconds"]))
+
+
+def _row(folder: RunFolder) -> dict[str, Any] | None:
+    if folder.is_file("") or (file := next(filter(folder.is_file, (STATUS_FILE, SEARCH_FILE)), None)) is None:
+        return None
+    row = dict.fromkeys(("name", "task", "state", "step", "total_steps", "metric", "best"))
+    try:
+        row |= _of_run(folder) if file == STATUS_FILE else _of_search(folder)
+    except InputError:
+        row["state"] = "unreadable"
+    age = max(0.0, time.time() - folder.changed_at(file).timestamp())
+    return row | {"name": folder.split()[1], "age_seconds": round(age, 3), "run": folder.location}
+
+
+def _of_run(folder: RunFolder) -> dict[str, Any]:
+    run = Run(folder, "")
+    return run.status.model_dump(include={"task", "step", "total_steps"}) | {
+        "state": run.state,
+        "metric": run.status.headline,
+        "best": run.best_score,
+    }
+
+
+def _of_search(folder: RunFolder) -> dict[str, Any]:
+    search = read_search(folder)
+    best = search.score(search.best) if search.best else None
+    state, step = true_state(folder, search.state), sum(trial.step for trial in search.trials)
+    return {"task": f"{search.task} (search)", "state": state, "step": step, "metric": search.metric, "best": best}

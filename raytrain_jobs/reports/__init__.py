@@ -1,0 +1,1 @@
+"""HTML pages and plots of runs and searches, from their folders alone."""

@@ -1,1 +1,0 @@
-"""The run folder: status, history, weights and checkpoints."""

@@ -1,0 +1,57 @@
+"""Before training, each node proves that it can read the data and write the run folder. It imports no torch."""
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.data_paths import data_path, files_below
+from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+
+_PROBES = ".probes"
+_SHARED = "use a bucket (s3://... or gs://...), or a folder that is mounted on every node at the same path"
+_WAIT_SECONDS = 60
+
+
+def probe_nodes(run: RunFolder, data_root: str) -> None:
+    """Nodes that come later, or do not answer now, are probed when a worker starts on them."""
+    here = ray.get_runtime_context().get_node_id()
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU") and node["NodeID"] != here]
+    if not nodes:
+        return
+    marker = f"{_PROBES}/{unique_stamp()}"
+    run.write(marker, b"")
+    try:
+        probe = ray.remote(num_cpus=0, max_retries=0)(problem_here)
+        places = (NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes)
+        calls = [probe.options(scheduling_strategy=place).remote(run, marker, data_root) for place in places]
+        for call in ray.wait(calls, num_returns=len(calls), timeout=_WAIT_SECONDS)[0]:
+            try:
+                problem = ray.get(call)
+            except ray.exceptions.RayError:
+                continue
+            if problem:
+                raise InputError(problem)
+    finally:
+        run.delete(_PROBES)
+
+
+def problem_here(run: RunFolder, marker: str, data_root: str) -> str | None:
+    """`marker` is a file that the driver has written into the run folder."""
+    node, storage = f"the node {ray.util.get_node_ip_address()}", run.split()[0].location
+    try:
+        if not run.exists(marker):
+            return f"run.storage is {storage}, which {node} does not share with the driver; {_SHARED}."
+        run.write(own := f".probe-{ray.get_runtime_context().get_worker_id()}", b"")
+        run.delete(own)
+    except OSError as error:
+        return f"run.storage is {storage}, which {node} cannot write ({error}); give that node access."
+    try:
+        root = data_path(data_root)
+        if not root.is_dir():
+            return f"data.root is {data_root}, which {node} does not have; {_SHARED}."
+        if file := next(files_below(root), None):
+            with file.open("rb") as stream:
+                stream.read(1)
+    except (OSError, InputError) as error:
+        return f"data.root is {data_root}, which {node} cannot read ({error}); give that node access."
+    return None

@@ -1,0 +1,1 @@
+"""Run folders and data, on a disk or in a bucket."""

@@ -1,0 +1,134 @@
+"""Object stores as pyarrow file systems that outlast a bad moment."""
+
+import io
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raytrain_jobs.errors import InputError
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+SCHEMES = ("s3://", "gs://")
+FIRST_CONTACT_SECONDS = 3.0
+"""A store that has never answered is more likely misspelt than down."""
+# pyarrow raises OSError for everything, so the refusals are told apart by their text.
+_LASTING = re.compile(
+    r"ACCESS_DENIED|NO_SUCH_|RESOURCE_NOT_FOUND|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|HTTP status (30|40[0-7])"
+    r"|PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND|[Nn]ot a (directory|regular file)|does not exist"
+)
+_LONGEST_PAUSE_SECONDS = 5.0
+
+
+def open_bucket(uri: str, patience: float = FIRST_CONTACT_SECONDS) -> fs.FileSystem:
+    """The file system of a URI, whose paths start with the bucket."""
+    scheme, _, rest = uri.partition("://")
+    path, mark, options = rest.partition("?")
+    if not uri.startswith(SCHEMES):
+        raise InputError(f"{scheme}:// is not supported; give a folder, or an s3:// or gs:// URI.")
+    if "@" in path.partition("/")[0]:
+        raise InputError("A URI must not hold credentials; give them in the environment.")
+    try:
+        inner, _ = fs.FileSystem.from_uri(f"{scheme}://{path.partition('/')[0]}{mark}{options}")
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot open {uri} ({error}); check the URI and your credentials.") from error
+    return fs.PyFileSystem(_Retrying(inner, patience))
+
+
+def with_patience(filesystem: fs.FileSystem, seconds: float) -> fs.FileSystem:
+    handler = getattr(filesystem, "handler", None)
+    return fs.PyFileSystem(_Retrying(handler.inner, seconds)) if isinstance(handler, _Retrying) else filesystem
+
+
+class _Upload(io.BytesIO):
+    """Is sent whole when it is closed, so that it can be sent again."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def close(self) -> None:
+        if not self.closed:
+            content = self.getvalue()
+            super().close()
+            self._send(content)
+
+
+class _Retrying(fs.FileSystemHandler):
+    """Ray gets this file system too, so its own uploads and its index are retried as well."""
+
+    def __init__(self, inner: fs.FileSystem, patience: float) -> None:
+        self.inner, self._patience = inner, patience
+
+    def _retry(self, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        deadline, pause = time.monotonic() + self._patience, 0.25
+        while True:
+            try:
+                return call(*arguments, **options)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) or _LASTING.search(str(error)) or time.monotonic() > deadline:
+                    raise
+                log.debug("The store failed: %s", error)
+            if self._patience > FIRST_CONTACT_SECONDS:
+                log.warning("The object store does not answer; trying again for up to %.0f s.", self._patience)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Retrying) and self.inner == other.inner
+
+    def get_type_name(self) -> str:
+        return self.inner.type_name
+
+    def normalize_path(self, path: str) -> str:
+        return self.inner.normalize_path(path)
+
+    def get_file_info(self, paths: Any) -> list[fs.FileInfo]:
+        return self._retry(self.inner.get_file_info, paths)
+
+    get_file_info_selector = get_file_info
+
+    def create_dir(self, path: str, recursive: bool) -> None:
+        self._retry(self.inner.create_dir, path, recursive=recursive)
+
+    def delete_dir(self, path: str) -> None:
+        self._retry(self.inner.delete_dir, path)
+
+    def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:
+        self._retry(self.inner.delete_dir_contents, path, missing_dir_ok=missing_dir_ok)
+
+    def delete_root_dir_contents(self) -> None:
+        raise PermissionError("A store is never emptied.")
+
+    def delete_file(self, path: str) -> None:
+        self._retry(self.inner.delete_file, path)
+
+    def move(self, source: str, target: str) -> None:
+        self._retry(self.inner.move, source, target)
+
+    def copy_file(self, source: str, target: str) -> None:
+        self._retry(self.inner.copy_file, source, target)
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        def fetch() -> pa.Buffer:
+            with self.inner.open_input_file(path) as stream:
+                return stream.read_buffer()
+
+        return pa.BufferReader(self._retry(fetch))
+
+    open_input_stream = open_input_file
+
+    def open_output_stream(self, path: str, metadata: Any) -> pa.NativeFile:
+        def send(content: bytes) -> None:
+            with self.inner.open_output_stream(path, compression=None) as stream:
+                stream.write(content)
+
+        return pa.PythonFile(_Upload(lambda content: self._retry(send, content)), mode="w")
+
+    def open_append_stream(self, path: str, metadata: Any) -> pa.NativeFile:
+        raise OSError(f"{path} is an object, which cannot be appended to.")

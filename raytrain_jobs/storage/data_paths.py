@@ -1,0 +1,138 @@
+"""Data in a bucket as `pathlib` paths, so that readers need not know where their files are."""
+
+import errno
+import io
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PosixPath, PurePosixPath
+from types import SimpleNamespace
+from typing import IO, Any, ClassVar
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.buckets import open_bucket, with_patience
+from raytrain_jobs.storage.cache import cache_entry, fill_once, has_room
+
+
+def data_path(location: str | os.PathLike[str], patience: float = 60.0) -> Path:
+    """An absolute local path, or a path into a listing of the URI as it is now."""
+    if "://" not in str(location):
+        return Path(location).expanduser().absolute()
+    store = _Store(str(location), patience)
+    return type("RemotePath", (_RemotePath,), {"store": store})(f"{store.scheme}:/{store.root}")
+
+
+class _Store:
+    """One listing of everything below a URI answers all questions but what a file holds."""
+
+    def __init__(self, uri: str, patience: float) -> None:
+        self.scheme, _, rest = uri.partition("://")
+        path, _, self._options = rest.partition("?")
+        self.root = unquote(path).rstrip("/")
+        self._filesystem = open_bucket(uri)
+        try:
+            top = self._filesystem.get_file_info(self.root)
+            below = fs.FileSelector(self.root, allow_not_found=True, recursive=True)
+            entries = [top] if top.is_file else self._filesystem.get_file_info(below)
+        except OSError as error:
+            raise InputError(f"Cannot list {uri} ({error}); check the URI and your credentials.") from error
+        self._filesystem = with_patience(self._filesystem, patience)
+        self.files = {entry.path: (entry.size, entry.mtime_ns or 0) for entry in entries if entry.is_file}
+        self.folders: dict[str, set[str]] = defaultdict(set)
+        for key in self.files:
+            while key != self.root:
+                key, _, name = key.rpartition("/")
+                self.folders[key].add(name)
+
+    def download(self, key: str) -> bytes:
+        with self._filesystem.open_input_file(key) as stream:
+            return stream.read()
+
+    def cached(self, key: str) -> Path | None:
+        """None where the disk is short. A file that changes in the bucket gets another entry."""
+        size = self.files[key][0]
+        entry = cache_entry("data", self.scheme, self._options, key, self.files[key])
+        entry = entry.with_suffix(PurePosixPath(key).suffix[:16])
+
+        def is_whole() -> bool:
+            return entry.is_file() and entry.stat().st_size == size
+
+        if not is_whole() and not has_room(size):
+            return None
+        fill_once(entry, is_whole, lambda partial: partial.write_bytes(self.download(key)))
+        return entry
+
+
+class _RemotePath(PosixPath):
+    """pathlib keeps a path's class through `/` and `parent`, so each store has a subclass."""
+
+    store: ClassVar[_Store]
+
+    def __str__(self) -> str:
+        return re.sub(r"^(s3|gs):/(?!/)", r"\1://", super().__str__())
+
+    def __fspath__(self) -> str:
+        """A local copy, for libraries that want a file name."""
+        self.stat()
+        if self.is_dir() or (local := self.store.cached(self._key)) is None:
+            raise OSError(errno.EIO, "It has no local copy; use its open() or iterdir() method", str(self))
+        return str(local)
+
+    @property
+    def _key(self) -> str:
+        return os.path.normpath("/".join(self.parts[1:]))
+
+    def stat(self, *, follow_symlinks: bool = True) -> Any:
+        if not self.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        size, changed = self.store.files.get(self._key, (0, 0))
+        return SimpleNamespace(
+            st_size=size, st_mtime_ns=changed, st_mode=stat.S_IFDIR if self.is_dir() else stat.S_IFREG
+        )
+
+    def exists(self, **unused: Any) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def is_file(self, **unused: Any) -> bool:
+        return self._key in self.store.files
+
+    def is_dir(self, **unused: Any) -> bool:
+        return self._key in self.store.folders
+
+    def resolve(self, strict: bool = False) -> Any:
+        return self
+
+    def iterdir(self) -> Any:
+        return (self / name for name in self.store.folders.get(self._key, ()))
+
+    def open(self, mode: str = "r", buffering: int = -1, *text_options: Any, **more: Any) -> IO[Any]:  # type: ignore[override]
+        if not self.is_file() or not mode.startswith("r"):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        local = None
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            local = self.store.cached(self._key)
+        stream = local.open("rb") if local else io.BytesIO(self.store.download(self._key))
+        return stream if "b" in mode else io.TextIOWrapper(stream, *text_options, **more)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "thumbs", "thumbnails", "_thumbs")
+
+
+def entries(folder: Path) -> list[Path]:
+    """What a folder holds, without hidden files, in an order that is the same on any system."""
+    return sorted((path for path in folder.iterdir() if not is_hidden(path.name)), key=str) if folder.is_dir() else []
+
+
+def files_below(folder: Path, depth: int = 30) -> Iterator[Path]:
+    for path in entries(folder):
+        if not path.is_dir():
+            yield path
+        elif depth and not folder.resolve().is_relative_to(path.resolve()):  # a link may lead back up
+            yield from files_below(path, depth - 1)

@@ -1,0 +1,95 @@
+"""What a run learns from, as stored in its folder: job.yaml and the list of samples."""
+
+import logging
+from typing import Any
+
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.loading import JobT, check_job
+from raytrain_jobs.config.section import flatten
+from raytrain_jobs.config.yaml import dump_yaml, parse_yaml
+from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.storage.checkpoints import CHECKPOINTS
+from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+
+log = logging.getLogger(__name__)
+
+_JOB_FILE, _SAMPLES_FILE = "job.yaml", "samples.json"
+_MAY_CHANGE = ("name", "data.root", "train.epochs", "train.steps")
+
+SampleNames = dict[str, list[str]]
+
+
+def write_job(run: RunFolder, job: Job) -> None:
+    run.write(_JOB_FILE, dump_yaml(job.model_dump()).encode())
+
+
+def write_samples(run: RunFolder, samples: SampleNames) -> None:
+    run.write_json(_SAMPLES_FILE, samples)
+
+
+def stored_job(run: RunFolder, job_type: type[JobT]) -> JobT:
+    if not run.exists(_JOB_FILE):
+        raise InputError(f"{run.path(_JOB_FILE)} is missing; restore it, or start again with --fresh.")
+    return check_job(job_type, stored_values(run))
+
+
+def stored_values(run: RunFolder) -> dict[str, Any]:
+    if not run.exists(_JOB_FILE):
+        return {}
+    values = parse_yaml(run.read(_JOB_FILE).decode(errors="replace"), run.path(_JOB_FILE))
+    return values if isinstance(values, dict) else {}
+
+
+def job_changes(before: Job, now: Job) -> list[str]:
+    old, new = (flatten(job.model_dump(exclude={"tune"})) for job in (before, now))
+    return differences(old, new, _MAY_CHANGE)
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], may_change: tuple[str, ...]) -> list[str]:
+    return [
+        f"{key} was {_shown(old, key)} and is now {_shown(new, key)}"
+        for key in {**old, **new}
+        if old.get(key) != new.get(key) and key not in may_change and not key.startswith("run.")
+    ]
+
+
+def refusal(folder: RunFolder, changes: list[str], kind: str = "run") -> InputError:
+    listed = "".join(f"\n  {change}" for change in changes)
+    return InputError(
+        f"{folder.root} holds a different {kind}:{listed}\n"
+        f"Choose another name (name=...), or pass --fresh, which sets the old {kind} aside and deletes nothing."
+    )
+
+
+def _shown(values: dict[str, Any], key: str) -> str:
+    return "unset" if values.get(key) is None else repr(values[key])
+
+
+def sample_changes(run: RunFolder, samples: SampleNames) -> list[str]:
+    changes = []
+    for split, before in run.read_json(_SAMPLES_FILE).items():
+        now = samples[split]
+        added, removed = sorted(set(now) - set(before)), sorted(set(before) - set(now))
+        changes += [f"the {split} split gained {name_some(added)}"] if added else []
+        changes += [f"the {split} split lost {name_some(removed)}"] if removed else []
+        if before != now and not added and not removed:
+            changes.append(f"the {split} split is in another order")
+    return changes
+
+
+def set_aside(run: RunFolder) -> None:
+    """Renames a run or a search."""
+    storage, name = run.split()
+    if run.list():
+        target = f"{name}.{unique_stamp()}"
+        storage.move(name, target)
+        log.warning("The old run is now at %s.", storage.child(target).location)
+
+
+def keep_earlier_results(run: RunFolder) -> None:
+    """Makes room for a start from step 0 without losing weights that have no checkpoint."""
+    if run.list("weights"):
+        target = f"earlier/{unique_stamp()}"
+        for name in ("weights", "metrics", "previews", "eval", "validation", "trackers", CHECKPOINTS, _JOB_FILE):
+            run.move(name, f"{target}/{name}")
+        log.warning("No checkpoint can be used, so the run starts over. Its results are in %s.", run.path(target))

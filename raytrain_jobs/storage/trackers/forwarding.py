@@ -1,0 +1,104 @@
+"""Sends the history to MLflow and W&B from a thread, so that training never waits for them.
+
+They cannot forget a step, so they get only those that a checkpoint covers, which no restart repeats.
+"""
+
+import logging
+import os
+import queue
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import groupby
+
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.history import read_history
+from raytrain_jobs.storage.status import read_status
+from raytrain_jobs.storage.trackers.base import Tracker
+
+log = logging.getLogger(__name__)
+_LAST_WAIT_SECONDS = 60
+_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the next checkpoint tries again
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "WANDB_ERROR_REPORTING": "false",
+}
+
+
+def remote_trackers(job: Job) -> list[str]:
+    names: list[str] = sorted(set(job.run.trackers) - {"tensorboard"})
+    for name in names:
+        if find_spec(name) is None:
+            raise InputError(f"run.trackers has {name}, which is not installed; install this package's [{name}] extra.")
+    return names
+
+
+@contextmanager
+def forwarding(job: Job, run: RunFolder) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each step up to which the history is final."""
+    senders = [_Sender(name, job, run) for name in remote_trackers(job)]
+
+    def send_through(step: int | None) -> None:
+        for sender in senders:
+            sender.steps.put(step)
+
+    try:
+        yield send_through
+    finally:
+        send_through(None)
+        for sender in senders:
+            sender.join(_LAST_WAIT_SECONDS)
+
+
+class _Sender(threading.Thread):
+    def __init__(self, tracker: str, job: Job, run: RunFolder) -> None:
+        super().__init__(name=tracker, daemon=True)
+        self.steps: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._job, self._folder, self._file = job, run, f"trackers/{tracker}.json"
+        self._tracker: Tracker | None = None
+        for name, value in _SETTINGS.items():
+            os.environ.setdefault(name, value)
+        self.start()
+
+    def run(self) -> None:
+        final = 0
+        while (step := self.steps.get()) is not None:
+            final = step
+            if self.steps.empty():
+                self._send(final, is_last=False)
+        self._send(final, is_last=True)
+
+    def _send(self, final: int, is_last: bool) -> None:
+        run = self._folder
+        try:
+            if not run.exists(self._file):
+                run.write_json(self._file, {"id": uuid.uuid4().hex, "sent_through": 0})
+            record, status = run.read_json(self._file), read_status(run)
+            final = status.step if status.state == "finished" else final
+            self._tracker = self._tracker or import_module(f"{__package__}.{self.name}").Remote(
+                record["id"], self._job.model_dump()
+            )
+            if final > record["sent_through"]:
+                rows = (row for row in read_history(run, record["sent_through"]) if row["step"] <= final)
+                for step, group in groupby(rows, lambda row: row["step"]):
+                    self._tracker.add_scalars(step, {f"{row['split']}/{row['name']}": row["value"] for row in group})
+                self._tracker.flush()
+                run.write_json(self._file, record | {"sent_through": final})
+            if is_last:
+                self._tracker.close(status.state)
+        except Exception as error:  # whatever a tracker's client raises
+            self._tracker = None
+            log.debug("%s failed.", self.name, exc_info=True)
+            log.warning(
+                "The tracker %s cannot be reached (%s). Training goes on; what it misses is sent at a later "
+                "checkpoint, or when the command is run again.",
+                self.name,
+                type(error).__name__,
+            )

@@ -1,0 +1,71 @@
+"""From image files to the content of output files, in this process or in a Ray worker."""
+
+import io
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.data_paths import data_path
+from raytrain_jobs.vision.images import find_images, read_image, stem_below
+from raytrain_jobs.vision.outputs import is_prediction, refuse_to_overwrite, signed
+from raytrain_jobs.vision.task import ImageTask
+
+
+@dataclass(frozen=True)
+class Predicted:
+    image: str
+    files: dict[str, bytes] = field(default_factory=dict)
+    row: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+def images_to_predict(source: Path, out: Path) -> dict[str, str]:
+    """Paths below `source`, by the name of their output. Sub-folders stay apart, and earlier output is left out."""
+    if source.is_file():
+        return {source.stem: source.name}
+    out = out.resolve()
+    paths = [path for path in find_images(source) if not (path.resolve().is_relative_to(out) and is_prediction(path))]
+    if not paths:
+        raise InputError(f"{source} holds no images; give an image, or a folder of PNG or JPEG files.")
+    uses = Counter(stem_below(path, source).casefold() for path in paths)
+    below = {path.relative_to(source).as_posix(): stem_below(path, source) for path in paths}
+    return {name if uses[stem.casefold()] > 1 else stem: name for name, stem in below.items()}
+
+
+def refuse_other_files(task: ImageTask, images: dict[str, str], out: Path) -> None:
+    targets = Counter(pattern.format(name) for name in images for pattern in task.picture_files)
+    for name in (name for name, count in targets.items() if count > 1):
+        raise InputError(f"Two predictions would both be {name}; rename the input's folder of that name.")
+    refuse_to_overwrite(out / name for name in targets)
+    # A CSV has no place for a signature.
+    if (out / task.table_file).exists() and not (out / f".{task.table_file}.predicted").exists():
+        raise InputError(f"{out / task.table_file} exists and is not an earlier prediction; choose another --out.")
+
+
+class FilePredictor:
+    def __init__(self, task: ImageTask, model: nn.Module, location: str, with_probabilities: bool) -> None:
+        self._task, self._model, self._with_probabilities = task, model, with_probabilities
+        self._source = data_path(location)
+
+    @torch.no_grad()
+    def __call__(self, entry: tuple[str, str]) -> Predicted:
+        name, file = entry
+        try:
+            image = read_image(self._source if self._source.is_file() else self._source / file)
+        except InputError as error:
+            return Predicted(file, error=str(error))
+        result = self._task.predict_image(self._model, image.to(next(self._model.parameters()).device))
+        pictures = zip(self._task.picture_files, self._task.draw_prediction(image, result), strict=True)
+        files = {pattern.format(name): signed(picture) for pattern, picture in pictures}
+        if self._with_probabilities:
+            np.save(content := io.BytesIO(), result["probabilities"].half().cpu().numpy())
+            files[f"probabilities/{name}.npy"] = content.getvalue()
+        return Predicted(
+            file, files, {key: value for key, value in result.items() if isinstance(value, int | float | str)}
+        )

@@ -1,0 +1,35 @@
+import csv
+import io
+
+import pytest
+import torch
+from pyarrow import fs
+
+import raytrain_jobs
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.history import History
+from raytrain_jobs.storage.tables import csv_bytes
+from tests.support import history
+
+
+def test_names_stay_text_in_a_spreadsheet():
+    content = csv_bytes([{"sample": "=1+1", "error": -2.5}, {"sample": 'a,"b"\nc'}])
+    assert list(csv.reader(io.StringIO(content.decode()))) == [["sample", "error"], ["'=1+1", "-2.5"], ['a,"b"\nc', ""]]
+
+
+def test_history_on_another_file_system(tmp_path):
+    written = History(RunFolder("run", fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())), 0)
+    written.add(3, "val", {"score": 0.5})
+    written.add_picture(3, "val", "a/b", torch.zeros(3, 2, 2, dtype=torch.uint8))
+    written.flush()
+    written.close()
+    assert history(tmp_path / "run", "val", "score") == [(3, 0.5)]
+    assert (tmp_path / "run" / "previews" / "step-00000003" / "a__b.png").exists()
+    assert b"val/score" in next((tmp_path / "run" / "logs" / "tensorboard").iterdir()).read_bytes()
+
+
+def test_damaged_weights_are_named(toy_job):
+    best = raytrain_jobs.train(toy_job).run / "weights" / "best.safetensors"
+    best.write_bytes(best.read_bytes()[:-8])
+    with pytest.raises(raytrain_jobs.InputError, match=r"best\.safetensors is damaged"):
+        raytrain_jobs.eval(best.parent.parent)
