@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import raytrain_jobs
 from tests.support import FAKE_AWS, REPOSITORY, TINY_JOBS, write_tiny_data
 
 
@@ -17,12 +18,12 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def ray_cluster():
+def ray_cluster(_own_cache):
     """One local Ray for all tests that train in this process."""
     from raytrain_jobs.runtime.ray_session import environment, local_ray
 
     with (
-        environment(FAKE_AWS | {"PYTHONPATH": str(REPOSITORY), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}),
+        environment({"PYTHONPATH": str(REPOSITORY), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}),
         local_ray(cpus=3),
     ):
         yield
@@ -68,3 +69,53 @@ def toy_job(tmp_path):
 @pytest.fixture(autouse=True)
 def _no_cluster_of_the_user(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (FAKE_AWS | {"RAYTRAIN_JOBS_CACHE": str(tmp_path_factory.mktemp("cache"))}).items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from tests.s3 import Server
+
+    server = Server()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    from tests.s3 import Bucket
+
+    monkeypatch.setattr("raytrain_jobs.storage.lock.RENEW_SECONDS", 0.2)
+    return Bucket(s3_server)
+
+
+@pytest.fixture(scope="session")
+def trained(tiny_data, tmp_path_factory):
+    """A function from a task's name to a finished run, which tests must not change."""
+    storage = tmp_path_factory.mktemp("trained")
+
+    def run(name):
+        if not (storage / name).exists():
+            job = TINY_JOBS[name](str(tiny_data(name))) | {"run": {"workers": 0, "gpu": False, "cpus": 1}}
+            raytrain_jobs.train(job, f"name={name}", f"run.storage={storage}", "train.steps=20", "run.log_every=5")
+        return storage / name
+
+    return run
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests run in parallel. Those that share a cluster stay in one process, and the others go by file."""
+    for item in items:
+        group = "ray" if "ray_cluster" in item.fixturenames else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(
+        key=lambda item: "ray_cluster" not in item.fixturenames and "cluster" not in item.path.name
+    )  # the longest first

@@ -2,21 +2,27 @@
 
 import json
 import os
+import random
 import signal
+import socket
 import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import raytrain_jobs
 from raytrain_jobs.engine.loop import _Loop
+from raytrain_jobs.engine.opening import resolve_job
 from raytrain_jobs.engine.step import Stepper
+from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.counting import demo as counting_demo
 from raytrain_jobs.tasks.rendering import demo as rendering_demo
 from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
@@ -63,7 +69,20 @@ def _rendering_job(model, lr):
 
 
 _BODY = {"voxel_size": 0.06, "widths": [8, 8, 8], "layers": [1, 1, 1], "head_width": 16, "frame_code": 4, "samples": 16}
+
+
+def _custom_job(root):
+    return {
+        "task": "jobs.custom.classify:Classify",
+        "data": {"root": root, "size": 32},
+        "model": {"backbone": "test_resnet", "pretrained": False},
+        "optimizer": {"lr": 0.003},
+        "train": {"steps": 8, "batch_size": 8, "micro_batch_size": 2, "validate_every": 100, "precision": "fp32"},
+    }
+
+
 TINY_JOBS = {
+    "custom": _custom_job,
     "counting": _counting_job,
     "segmentation": _segmentation_job,
     "rendering": _rendering_job({"name": "grid", "resolution": 8, "growth": [[4, 12]]}, 0.3),
@@ -78,6 +97,13 @@ def write_tiny_data(name, root):
         segmentation_demo.write_data(root, train_count=24, val_count=3)
     elif name == "counting":
         counting_demo.write_data(root, train_count=24, val_count=5)
+    elif name == "custom":
+        for number in range(32):
+            pixels = np.random.RandomState(number).randint(0, 100, (32, 32, 3), np.uint8)
+            pixels[number % 16 : number % 16 + 16, :, number % 2] += 150
+            save_image(
+                root / ("train" if number < 24 else "val") / ("red", "green")[number % 2] / f"{number}.png", pixels
+            )
     elif name == "body":
         write_person(root)
     else:
@@ -144,3 +170,41 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return found
+
+
+def save_image(path, pixels, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(np.asarray(pixels))).save(path, **options)
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    text = content if isinstance(content, str | bytes) else json.dumps(content)
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return path
+
+
+def resolved(task, root, model=None, **data):
+    built = build_task({"task": task, "data": {"root": str(root), **data}, "model": model or {}})
+    resolve_job(built)
+    return built
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def mutations(content, count, seed=0):
+    """Damaged copies of a file: cut short, with bytes changed, or with a piece repeated."""
+    draw = random.Random(seed)
+    for _ in range(count):
+        place, other = sorted(draw.randrange(len(content)) for _ in range(2))
+        noise = bytes(draw.choice([draw.randrange(256), *b'0-,"[{ \n']) for _ in range(draw.randint(1, 4)))
+        yield draw.choice(
+            [
+                content[:place],
+                content[:place] + noise + content[place + len(noise) :],
+                content[:other] + content[place:],
+            ]
+        )

@@ -15,8 +15,7 @@ import torch.distributed as dist
 from pydantic import Field
 from torch import nn
 
-from raytrain_jobs.config.job import DataSection, Job
-from raytrain_jobs.config.section import Section
+from raytrain_jobs.config.job import DataSection, Job, ModelSection
 from raytrain_jobs.engine.task import Headline, Samples, StepResult, Summary, Task
 
 
@@ -28,7 +27,7 @@ class ToyData(DataSection):
     unseeded: bool = False
 
 
-class ToyModel(Section):
+class ToyModel(ModelSection):
     dropout: float = 0.2
     grow_at: int | None = None
     regularise: float = 0.0
@@ -96,9 +95,6 @@ class ToyTask(Task):
     job_type = ToyJob
     headline = Headline("mse", higher_is_better=False)
 
-    def resolve(self):
-        pass
-
     def training_samples(self):
         def load(index):
             inputs, target = example(index)
@@ -165,6 +161,3 @@ class ToyTask(Task):
 
     def preview(self, output, batch):
         return torch.zeros(3, 4, 4, dtype=torch.uint8)
-
-    def predict(self, model, source, out):
-        raise NotImplementedError

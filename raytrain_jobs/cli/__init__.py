@@ -1,6 +1,7 @@
 """The command line. It parses and prints, and imports neither torch nor Ray until a command runs."""
 
 import sys
+from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -26,7 +27,21 @@ app = App(
     version=__version__,
     default_parameter=Parameter(negative=()),
 )
-for place, command in enumerate((demo, init, check, train, drill, eval, predict, export, tune, submit, runs, report)):
+_COMMANDS: list[Callable[..., None]] = [
+    demo,
+    init,
+    check,
+    train,
+    drill,
+    eval,
+    predict,
+    export,
+    tune,
+    submit,
+    runs,
+    report,
+]
+for place, command in enumerate(_COMMANDS):
     app.command(sort_key=place)(command)
 
 

@@ -6,9 +6,10 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from raytrain_jobs.config.job import DataSection, ModelSection
 from raytrain_jobs.config.loading import check_job
 from raytrain_jobs.config.own_code import import_own
-from raytrain_jobs.config.section import flatten
+from raytrain_jobs.config.section import alternatives, flatten
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError
 
@@ -30,6 +31,11 @@ def task_type(name: object, folders: object = ()) -> type[Task]:
         raise InputError(f"task is {name!r}, which is no Task; derive it from raytrain_jobs.extend.Task.")
     if missing := sorted(found.__abstractmethods__) + ([] if hasattr(found, "headline") else ["headline"]):
         raise InputError(f"task is {name!r}, which lacks {', '.join(missing)}; add them to the class.")
+    for section, base in (("data", DataSection), ("model", ModelSection)):
+        if not all(issubclass(kind, base) for kind in alternatives(found.job_type.model_fields[section].annotation)):
+            raise InputError(
+                f"task is {name!r}, whose job has a {section} of another kind; derive it from {base.__name__}."
+            )
     return found
 
 

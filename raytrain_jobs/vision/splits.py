@@ -49,7 +49,8 @@ def settle_splits(splits: dict[str, list[R]], config: ImageData) -> dict[str, li
 
 def pick_split(splits: dict[str, list[R]], split: str, config: ImageData) -> list[R]:
     if split == "all":
-        return list({record.image: record for records in splits.values() for record in records}.values())
+        distinct = {record.image: record for records in splits.values() for record in records}
+        return sorted(distinct.values(), key=lambda record: record.name)
     if split not in splits:
         fix = f"set data.train_on={next(iter(splits))}" if split == "train" and splits else "use --split all"
         raise InputError(

@@ -4,6 +4,7 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.config.loading import read_job
 from raytrain_jobs.config.yaml import dump_yaml, parse_yaml
+from raytrain_jobs.search.space import check_space
 from raytrain_jobs.tasks import build_task
 from tests.support import REPOSITORY
 
@@ -139,5 +140,7 @@ def test_mistakes_are_found_before_anything_is_written(toy_job, tmp_path, overri
 @pytest.mark.parametrize("path", sorted(REPOSITORY.glob("jobs/*/*.yaml")), ids=lambda path: path.name)
 def test_the_ready_jobs_load_and_survive_being_stored(path):
     job = build_task(read_job(path)).job
-    assert job.task == path.parent.name
+    assert path.parent.name in (job.task, "custom")
+    if job.tune.space:
+        check_space(job, read_job(path))
     assert build_task(parse_yaml(dump_yaml(job.model_dump()), "stored")).job == job

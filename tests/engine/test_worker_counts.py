@@ -1,57 +1,10 @@
-"""The loop on plain Gloo processes, which start far sooner than Ray's workers. tests/runtime has the same on Ray."""
-
-import multiprocessing
-import os
-import sys
-import threading
-from datetime import timedelta
+"""Worker counts on plain Gloo processes. tests/runtime has the same on Ray."""
 
 import pytest
-import torch.distributed as dist
 
 import raytrain_jobs
-from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.engine.loop import train
-from raytrain_jobs.engine.opening import open_run, resolve_job
-from raytrain_jobs.runtime.in_process import InProcessWorker
-from raytrain_jobs.storage.folder import RunFolder, unique_stamp
-from raytrain_jobs.tasks import build_task
 from tests.support import TINY_JOBS, assert_same_weights, history, status
 from tests.toy import ToyTask
-
-
-def rank_main(values, rank, world_size, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world_size, rank)
-    task = build_task(values)
-    run = RunFolder.at(task.job.run.storage).child(task.job.name)
-    worker = InProcessWorker(task.job.run, run, lambda event: None, threading.Event())
-    worker.rank, worker.world_size = rank, world_size
-    train(task, worker, run)
-
-
-@pytest.fixture
-def train_on(tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["tests.toy", "tests.support", "raytrain_jobs.tasks.segmentation.task", "torch._dynamo"]
-    )
-
-    def train_on(count, job, *overrides):
-        task = build_task(read_job(job, [f"name=on-{count}", *overrides]))
-        run = RunFolder.at(task.job.run.storage).child(task.job.name)
-        resolve_job(task)
-        open_run(task, run)
-        store = tmp_path / f"store-{unique_stamp()}"
-        ranks = [context.Process(target=rank_main, args=(task.job.model_dump(), r, count, store)) for r in range(count)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join()
-        assert [process.exitcode for process in ranks] == [0] * count
-        return run.location
-
-    return train_on
 
 
 @pytest.mark.parametrize("count", [2, 3])

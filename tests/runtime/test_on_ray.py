@@ -1,6 +1,7 @@
 """Real workers and real faults, on the Ray that the tests share."""
 
 import os
+import shutil
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ from raytrain_jobs.config.yaml import dump_yaml
 from raytrain_jobs.runtime import ray_driver, ray_resources
 from raytrain_jobs.runtime.ray_liveness import Watchdog
 from tests.support import (
+    REPOSITORY,
     assert_same_weights,
     checkpoints,
     history,
@@ -126,8 +128,10 @@ def test_the_drill_exits_1_for_unseeded_random_numbers(toy_job, tmp_path, capsys
     assert "The weights differ: body.0.weight" in capsys.readouterr().out
 
 
-def test_the_drill_passes_a_built_in_task(tiny_job, tmp_path):
-    result = raytrain_jobs.drill(tiny_job("rendering"))
-    assert (result.identical, result.workers, result.steps) == (True, [2, 1], 12)
+def test_the_drill_passes_a_task_whose_module_lies_beside_its_job_file(tiny_job, tmp_path):
+    shutil.copy(REPOSITORY / "jobs/custom/classify.py", tmp_path / "beside.py")
+    (tmp_path / "job.yaml").write_text(dump_yaml(tiny_job("custom") | {"task": "beside:Classify"}))
+    result = raytrain_jobs.drill(tmp_path / "job.yaml", "train.micro_batch_size=8")
+    assert (result.identical, result.workers, result.steps) == (True, [1, 0], 12)
     assert 0 < result.recovery_seconds < 120
     assert not list((tmp_path / "runs").glob("[!.]*"))

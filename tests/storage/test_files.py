@@ -18,7 +18,7 @@ def test_names_stay_text_in_a_spreadsheet():
 
 
 def test_history_on_another_file_system(tmp_path):
-    written = History(RunFolder("run", fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())), 0)
+    written = History(RunFolder("run", fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())), 0, True)
     written.add(3, "val", {"score": 0.5})
     written.add_picture(3, "val", "a/b", torch.zeros(3, 2, 2, dtype=torch.uint8))
     written.flush()

@@ -1,50 +1,23 @@
 """Run folders in a bucket of an S3 server on loopback."""
 
-import logging
+import multiprocessing
+import os
+import signal
+import threading
 import time
-import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import boto3
 import pytest
 import torch
-from moto.server import ThreadedMotoServer
 from safetensors.torch import load
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
-from raytrain_jobs.runtime.ray_session import environment
-from raytrain_jobs.storage import lock
+from raytrain_jobs.storage import cache, lock
+from raytrain_jobs.storage.data_paths import data_path
 from raytrain_jobs.storage.folder import RunFolder
-from tests.support import FAKE_AWS, before_step, train_until, weights
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with environment(FAKE_AWS):
-        yield "{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-class Bucket:
-    def __init__(self, endpoint):
-        self.name, self.client = uuid.uuid4().hex, boto3.client("s3", "us-east-1", endpoint_url=f"http://{endpoint}")
-        self.client.create_bucket(Bucket=self.name)
-        self.uri = f"s3://{self.name}/my runs?endpoint_override={endpoint}&scheme=http&region=us-east-1"
-
-    def objects(self):
-        return [entry["Key"] for entry in self.client.list_objects_v2(Bucket=self.name).get("Contents", [])]
-
-    def read(self, key):
-        return self.client.get_object(Bucket=self.name, Key=f"my runs/{key}")["Body"].read()
-
-
-@pytest.fixture
-def bucket(endpoint, toy_job, monkeypatch):
-    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.2)
-    return Bucket(endpoint)
+from tests.support import assert_same_weights, before_step, train_until, weights, write
 
 
 def test_a_run_in_a_bucket_resumes_evaluates_and_is_set_aside(bucket, toy_job):
@@ -59,17 +32,6 @@ def test_a_run_in_a_bucket_resumes_evaluates_and_is_set_aside(bucket, toy_job):
     assert sum(key.endswith("weights/best.safetensors") for key in bucket.objects()) == 2
 
 
-def test_ray_stores_checkpoints_in_a_bucket(ray_cluster, bucket, toy_job):
-    unbroken, remote = (
-        raytrain_jobs.train(toy_job, "train.exact=true"),
-        (f"run.storage={bucket.uri}", "train.exact=true"),
-    )
-    raytrain_jobs.train(toy_job, *remote, "run.workers=2", "run.checkpoint_every=4")
-    torch.testing.assert_close(load(bucket.read("toy/weights/last.safetensors")), weights(unbroken.run), rtol=0, atol=0)
-    assert sum(key.endswith("manifest.json") for key in bucket.objects()) == 2
-    assert b"Traceback" not in bucket.read("toy/logs/train.log")
-
-
 def test_a_live_lease_is_refused_and_renewed(bucket, toy_job, monkeypatch):
     monkeypatch.setattr(lock, "EXPIRY_SECONDS", 2)
     with lock.locked(RunFolder.at(bucket.uri).child("toy")):
@@ -78,7 +40,7 @@ def test_a_live_lease_is_refused_and_renewed(bucket, toy_job, monkeypatch):
             raytrain_jobs.train(toy_job, f"run.storage={bucket.uri}")
 
 
-@pytest.mark.parametrize(("age", "take_over"), [(1, True), (61, False)])
+@pytest.mark.parametrize(("age", "take_over"), [(1, True), (59, False), (61, False)])
 def test_a_dead_drivers_lease_is_taken_over_or_expires(bucket, toy_job, age, take_over):
     RunFolder.at(bucket.uri).write_json(".toy.lease", {"holder": "dead", "renewed": time.time() - age})
     assert raytrain_jobs.train(toy_job, f"run.storage={bucket.uri}", take_over=take_over).step == 12
@@ -99,3 +61,75 @@ def test_a_missing_bucket_and_credentials_in_the_uri_are_refused(bucket, toy_job
         raytrain_jobs.train(toy_job, f"run.storage={bucket.uri.replace(bucket.name, 'nowhere')}")
     with pytest.raises(InputError, match=r"^run\.storage holds credentials"):
         raytrain_jobs.train(toy_job, f"run.storage={bucket.uri.replace('//', '//key:secret@')}")
+
+
+def test_a_store_that_is_down_for_a_while_loses_nothing(bucket, toy_job, capsys):
+    def take_down():
+        bucket.server.is_down, bucket.server.refused = True, 0
+        threading.Timer(5, setattr, (bucket.server, "is_down", False)).start()
+
+    unbroken = raytrain_jobs.train(toy_job).run
+    with before_step(4, take_down):
+        raytrain_jobs.train(toy_job, f"run.storage={bucket.uri}", "run.checkpoint_every=4")
+    assert bucket.server.refused > 3
+    assert "does not answer; trying again" in capsys.readouterr().err
+    torch.testing.assert_close(load(bucket.read("toy/weights/last.safetensors")), weights(unbroken), rtol=0, atol=0)
+
+
+def test_an_upload_that_fails_is_an_error(bucket, monkeypatch):
+    folder = RunFolder.at(bucket.uri).patient(0)
+    monkeypatch.setattr(bucket.server, "is_down", True)
+    with pytest.raises(OSError, match=r"503|SERVICE_UNAVAILABLE"):
+        folder.write("file", b"content")
+
+
+@pytest.mark.parametrize("name", ["segmentation", "counting", "rendering", "body", "custom"])
+def test_data_in_a_bucket_trains_to_the_same_weights_and_is_fetched_once(bucket, tiny_job, tiny_data, name):
+    short, remote = "train.steps=2", f"data.root={bucket.upload(tiny_data(name))}"
+    local = raytrain_jobs.train(tiny_job(name), short, "name=local").run
+    assert_same_weights(raytrain_jobs.train(tiny_job(name), short, remote).run, local)
+    fetched = bucket.downloads(".png")
+    assert 0 < fetched <= len(list(tiny_data(name).rglob("*.png")))
+    raytrain_jobs.train(tiny_job(name), short, remote, "name=again", "run.loader_processes=1")
+    assert bucket.downloads(".png") == fetched
+
+
+def test_predict_report_and_runs_take_uris(bucket, tiny_job, tiny_data, tmp_path):
+    run = raytrain_jobs.train(tiny_job("counting"), "train.steps=2", f"run.storage={bucket.uri}").run
+    bucket.upload(tiny_data("counting"))
+    (whole,) = raytrain_jobs.predict(run, tiny_data("counting") / "images", out=tmp_path / "local").files
+    (remote,) = raytrain_jobs.predict(run, bucket.at("my data/images"), out=tmp_path / "remote").files
+    assert remote.read_text() == whole.read_text()
+    (one,) = raytrain_jobs.predict(run, bucket.at("my data/images/val-000.png"), out=tmp_path / "one").files
+    assert one.read_text().split()[1] in whole.read_text()
+    assert raytrain_jobs.report(run, out=tmp_path / "page.html").out.read_bytes() == bucket.read("counting/report.html")
+    assert [(row["name"], row["state"], row["run"]) for row in raytrain_jobs.runs(bucket.uri).runs] == [
+        ("counting", "finished", run)
+    ]
+
+
+def test_the_cache_follows_changes_survives_a_kill_and_is_skipped_when_the_disk_is_short(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYTRAIN_JOBS_CACHE", str(tmp_path / "cache"))
+    write(tmp_path / "data" / "é a.txt", "first")
+    uri = bucket.upload(tmp_path / "data")
+    with monkeypatch.context() as short:
+        short.setattr(cache, "RESERVE_BYTES", 2**60)
+        assert (data_path(uri) / "é a.txt").read_text() == "first"
+    assert not list((tmp_path / "cache").rglob("*.txt"))
+
+    def die_half_way():
+        Path.write_bytes = lambda path, content: (path.write_text("fi"), os.kill(os.getpid(), signal.SIGKILL))
+        file.read_bytes()
+
+    file = data_path(uri) / "é a.txt"
+    (killed := multiprocessing.get_context("fork").Process(target=die_half_way)).start()
+    killed.join()
+    assert (killed.exitcode, len(list((tmp_path / "cache").rglob("*.partial")))) == (-signal.SIGKILL, 1)
+    before = bucket.downloads(".txt")
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: file.read_text(), range(8))) == {"first"}
+    assert (bucket.downloads(".txt") - before, list((tmp_path / "cache").rglob("*.partial"))) == (1, [])
+
+    write(tmp_path / "data" / "é a.txt", "changed")
+    assert (data_path(bucket.upload(tmp_path / "data")) / "é a.txt").read_text() == "changed"
+    assert str(file) == f"s3://{bucket.name}/my data/é a.txt"

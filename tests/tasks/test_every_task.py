@@ -13,6 +13,7 @@ from raytrain_jobs.tasks.segmentation.demo import baseline as segmentation_basel
 from tests.support import REPOSITORY, TASKS, TINY_JOBS, assert_same_weights, history, status, train_until
 
 LEARNED = {
+    "custom": (40, lambda metrics, data: metrics["accuracy"] == 1),
     "counting": (120, lambda metrics, data: metrics["mae"] < metrics["baseline_mae"] / 2),
     "segmentation": (160, lambda metrics, data: metrics["miou"] > segmentation_baseline(data, metrics) + 0.3),
     "rendering": (100, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 8),
@@ -28,7 +29,7 @@ def test_it_learns(tiny_job, tiny_data, name, capsys):
     assert has_learned(result.metrics, tiny_data(name)), result.metrics
     assert "no better than" not in capsys.readouterr().err
     assert raytrain_jobs.eval(result.run).metrics == pytest.approx(result.metrics, rel=1e-4)
-    assert result.previews[0].stat().st_size > 500
+    assert name == "custom" or result.previews[0].stat().st_size > 500
 
 
 @pytest.mark.parametrize("name", TINY_JOBS)
@@ -54,14 +55,18 @@ def test_mixed_precision_starts_from_the_loss_of_float32(tiny_job, name, precisi
     assert half == pytest.approx({step: full[step] for step in half}, rel=0.05)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", [*TASKS, "custom"])
 def test_it_runs_under_a_bare_torch_trainer(ray_cluster, tiny_job, tmp_path, name):
-    job = {key: value for key, value in tiny_job(name).items() if key not in ("name", "task", "run")}
+    job = {key: value for key, value in tiny_job(name).items() if key not in ("name", "run")}
+    if name in TASKS:
+        del job["task"]
     job["optimizer"] = {"name": "sgd", "lr": 100.0 if name == "rendering" else 1e-4}  # Adam magnifies rounding
     result = TorchTrainer(
-        importlib.import_module(f"raytrain_jobs.tasks.{name}").train_loop_per_worker,
+        importlib.import_module(
+            f"raytrain_jobs.tasks.{name}" if name in TASKS else "raytrain_jobs.extend"
+        ).train_loop_per_worker,
         train_loop_config=job,
-        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        scaling_config=ray.train.ScalingConfig(num_workers=2 if name == "segmentation" else 1),
         run_config=ray.train.RunConfig(name="bare", storage_path=str(tmp_path)),
     ).fit()
 

@@ -11,7 +11,6 @@ from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.counting.augment import augment
 from raytrain_jobs.tasks.counting.blocks import resolve_bins
 from raytrain_jobs.tasks.counting.config import Augment, Model
-from raytrain_jobs.tasks.counting.layouts import read_layout
 
 CLEAN = "image,x,y\né a.png,1.5,2\né a.png,3,4\nb.png,,\n"
 
@@ -28,7 +27,7 @@ def labelled_counts(task, split):
 def test_real_shanghaitech_part_b(shared):
     task = task_for(shared / "data/shanghaitech/part_B")
     resolve_job(task)
-    train, val, test = (task._records(split) for split in ("train", "val", "test"))
+    train, val, test = (task.records(split) for split in ("train", "val", "test"))
     assert (len(train) + len(val), sum(len(record.points) for record in train + val)) == (200, 26368)
     assert all("train_data" in record.image.parts for record in val)
     assert (len(test), sum(len(record.points) for record in test)) == (60, 6764)
@@ -40,7 +39,7 @@ def test_awkward_real_images_lose_no_head(shared):
     counts = labelled_counts(task_for(shared / "data/shanghaitech/part_A"), "test")
     assert (counts["IMG_97"], sum(counts.values())) == (521, 920)
     assert labelled_counts(task_for(shared / "data/formats/shanghaitech_final/part_B_final"), "test") == {"IMG_4": 95}
-    with pytest.raises(InputError, match="holds part_A, part_B; point it at one of them"):
+    with pytest.raises(InputError, match=r"one of its folders \(part_A, part_B\) is the data set"):
         resolve_job(task_for(shared / "data/shanghaitech"))
 
 
@@ -52,7 +51,7 @@ def read_csv(tmp_path):
 
     def read(content):
         (tmp_path / "points.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return {record.name: record.points.tolist() for record in read_layout(tmp_path, "auto")["train"]}
+        return {record.name: record.points.tolist() for record in task_for(tmp_path).layout.splits["train"]}
 
     return read
 
@@ -103,7 +102,7 @@ def test_points_off_the_image_count_at_its_edge_unless_there_are_many(read_csv, 
     task = task_for(tmp_path)
     resolve_job(task)
     assert labelled_counts(task, "val") == {"images/é a.png": 11}
-    assert "1 points outside their images" in caplog.text
+    assert "Points outside the image count at its nearest edge: é a.png" in caplog.text
     read_csv(CLEAN.replace("3,4", "3,18"))
     with pytest.raises(InputError, match="1 of 2 points lie outside their images"):
         resolve_job(task_for(tmp_path))

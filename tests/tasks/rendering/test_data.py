@@ -134,6 +134,5 @@ def test_vertices_in_millimetres_are_named(tiny_data, tmp_path):
     data = shutil.copytree(tiny_data("body"), tmp_path / "data")
     for path in (data / "vertices").iterdir():
         np.save(path, 1000 * np.load(path))
-    task = resolved(data, "neural_body")
-    with pytest.raises(InputError, match="check that the vertices are in metres"):
-        task.step(task.build_model(first_start=True), task.collate([task.training_samples().load(0)]))
+    with pytest.raises(InputError, match=r"of the body's vertices fall inside .*000000.png; check the units"):
+        resolved(data, "neural_body")

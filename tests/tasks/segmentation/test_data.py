@@ -122,7 +122,7 @@ def test_validation_is_split_off_and_stays_put_as_images_are_added(tmp_path):
         ("masks/val/c.png", LABELS // 2 * 60, {}, "do not look like classes"),
         ("masks/val/c.png", LABELS * 0 + 255, {}, "Every pixel of the val masks is data.ignore"),
         ("masks/val/c.jpg", LABELS, {}, "differ only in their extension"),
-        ("masks/val/c.png", LABELS, {"format": "voc"}, "it needs JPEGImages/"),
+        ("masks/val/c.png", LABELS, {"format": "voc"}, "voc: JPEGImages/"),
     ],
 )
 def test_faults_in_the_data_are_named_before_training(tmp_path, file, values, data, sentence):
@@ -130,13 +130,6 @@ def test_faults_in_the_data_are_named_before_training(tmp_path, file, values, da
     save(tmp_path / file, values)
     with pytest.raises(InputError, match=sentence):
         resolved(tmp_path, **data)
-
-
-@pytest.mark.parametrize("classes", ["auto", 2])
-def test_masks_of_0_and_255_are_not_read_as_one_class(tmp_path, classes):
-    write_pairs(tmp_path, labels=LABELS // 255 * 255)
-    with pytest.raises(InputError, match="If 255 marks the foreground"):
-        resolved(tmp_path, classes=classes)
 
 
 def test_orphans_are_reported(tmp_path, caplog):

@@ -1,0 +1,93 @@
+"""MLflow against a real server on loopback, and W&B in its offline mode."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import requests
+
+import raytrain_jobs
+from raytrain_jobs import RunError
+from tests.support import free_port, history, wait_for
+from tests.toy import plan_faults
+
+EVERY_STEP = ("run.log_every=1", "run.checkpoint_every=4")
+
+
+def train_with_repeated_steps(job, *overrides):
+    """Steps 5 and 6 are logged, lost and taken again."""
+    plan_faults(job, ("raise", 7, 0))
+    with pytest.raises(RunError):
+        raytrain_jobs.train(job, *EVERY_STEP, *overrides)
+    plan_faults(job)
+    return raytrain_jobs.train(job, *EVERY_STEP, *overrides).run
+
+
+def is_up(url):
+    try:
+        return requests.get(f"{url}/health", timeout=5).ok
+    except requests.RequestException:
+        return False
+
+
+def test_mlflow_gets_each_step_once_and_catches_up_after_being_down(toy_job, tmp_path, monkeypatch, capsys):
+    port = free_port()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", url := f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    missed = raytrain_jobs.train(toy_job, *EVERY_STEP, "run.trackers=[mlflow]", "name=missed")
+    assert (missed.step, "The tracker mlflow cannot be reached" in capsys.readouterr().err) == (12, True)
+    assert not (missed.run / "logs/tensorboard").exists()
+
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as server:
+        try:
+            wait_for(lambda: is_up(url), 200)
+            raytrain_jobs.train(toy_job, *EVERY_STEP, "run.trackers=[mlflow]", "name=missed")
+            run = train_with_repeated_steps(toy_job, "run.trackers=[tensorboard, mlflow]")
+            from mlflow import MlflowClient
+
+            client = MlflowClient(url)
+            tracked = client.search_runs([client.get_experiment_by_name("raytrain-jobs").experiment_id])
+            assert sorted((one.info.run_name, one.info.status) for one in tracked) == [
+                ("missed", "FINISHED"),
+                ("toy", "FINISHED"),
+            ]
+            for one in tracked:
+                assert one.data.params["optimizer.lr"] == "0.02"
+                for split, name in (("train", "loss"), ("val", "mse")):
+                    sent = client.get_metric_history(one.info.run_id, f"{split}/{name}")
+                    assert sorted((metric.step, metric.value) for metric in sent) == history(run, split, name)
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def offline_records(path):
+    """A .wandb file is a header and records in LevelDB's log format. These are smaller than one of its blocks."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, place = path.read_bytes(), 7
+    while place < len(content):
+        size = int.from_bytes(content[place + 4 : place + 6], "little")
+        yield Record.FromString(content[place + 7 : place + 7 + size])
+        place += 7 + size
+
+
+def test_wandb_gets_one_run_with_each_step_once(toy_job, tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run = train_with_repeated_steps(toy_job, "run.trackers=[wandb]")
+    files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    rows = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        | {"step": record.history.step.num}
+        for file in files
+        for record in offline_records(file)
+        if record.HasField("history")
+    ]
+    assert [(row["step"], row["train/loss"]) for row in rows] == history(run, "train", "loss")
