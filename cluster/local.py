@@ -44,8 +44,9 @@ def main() -> None:
         node = {"num_cpus": arguments.cpus, "num_gpus": 0, "dashboard_agent_listen_port": 0}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"dashboard_port": arguments.port})
         try:
-            for _ in range(arguments.nodes - 1):
-                cluster.add_node(**node)
+            for number in range(1, arguments.nodes):
+                # In one folder, a node that unpacks a job would delete it under the others.
+                cluster.add_node(**node, runtime_env_dir_name=f"runtime_resources_{number}")
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             print(
                 f"Ready: --address http://127.0.0.1:{arguments.port} for submit, or run.address={cluster.address}",

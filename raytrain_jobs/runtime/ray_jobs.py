@@ -103,7 +103,8 @@ class Jobs:
 
         while True:
             try:
-                in_background(lambda: asyncio.run(tail())).result()  # a notebook's thread already has an event loop
+                with _without_chatter():
+                    in_background(lambda: asyncio.run(tail())).result()  # a notebook's thread already has an event loop
                 info, heard_at = self._client.get_job_info(submission_id), time.monotonic()
                 if info.status.is_terminal():
                     show(self._client.get_job_logs(submission_id)[shown:])

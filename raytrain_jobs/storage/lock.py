@@ -108,9 +108,12 @@ def _lease(run: RunFolder, take_over: bool, taken_over: threading.Event) -> Iter
 
     try:
         is_taken = take_over and has_driver(run)
-        if take_over or _outlive_holder(run):
+        may_claim = take_over or _outlive_holder(run)
+        for _ in range(3 if is_taken else may_claim):  # a live holder's renewal may cross the claim
             claim()
-            time.sleep(RENEW_SECONDS * (2 if is_taken else 0.2))  # for a live holder to notice, or a rival to write
+            time.sleep(RENEW_SECONDS * (2 if is_taken else 0.2))  # for that holder to notice, or a rival to write
+            if is_mine():
+                break
         if not is_mine():
             raise InputError(
                 f"{run.location} is held by another driver; wait for it, stop it, choose another name, "

@@ -66,7 +66,7 @@ def test_a_missing_bucket_and_credentials_in_the_uri_are_refused(bucket, toy_job
 def test_a_store_that_is_down_for_a_while_loses_nothing(bucket, toy_job, capsys):
     def take_down():
         bucket.server.is_down, bucket.server.refused = True, 0
-        threading.Timer(5, setattr, (bucket.server, "is_down", False)).start()
+        threading.Timer(9, setattr, (bucket.server, "is_down", False)).start()
 
     unbroken = raytrain_jobs.train(toy_job).run
     with before_step(4, take_down):

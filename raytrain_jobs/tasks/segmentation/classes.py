@@ -29,7 +29,7 @@ def resolve_classes(config: Data, layout: Layout, pixels: Counter[int], files: C
     count = len(given) if isinstance(given, list) else None if given == "auto" else given
     values = sorted(pixels.keys() - {IGNORED})
     if config.mask_values == "auto":
-        config.mask_values = _meaning(config, layout, count, values, pixels, files)
+        config.mask_values = _meaning(config, layout, count, values, pixels)
     if config.ignore == "auto":
         config.ignore = _void(config, layout, count, values)
     if isinstance(config.mask_values, list) and count not in (None, len(config.mask_values)):
@@ -41,7 +41,9 @@ def resolve_classes(config: Data, layout: Layout, pixels: Counter[int], files: C
             raise InputError(f"data.mask_values is binary, but there are {count} classes; name two in data.classes.")
         names = names or ["background", "foreground"]
     if config.classes == "auto":
-        labelled = [value for value in values if value != config.ignore]
+        # One damaged mask must not make a hundred classes of the gap below its stray value.
+        known = [value for value in values if value != config.ignore]
+        labelled = [value for place, value in enumerate(known) if files[value] > 1 or value < 4 * place + 12]
         listed = config.mask_values if isinstance(config.mask_values, list) else range(max([1, *labelled]) + 1)
         config.classes = names or [f"class {value}" for value in listed]
         assume(f"The {len(config.classes)} classes are {name_some(config.classes)} (data.classes).")
@@ -54,7 +56,7 @@ def _is_dense(values: list[int]) -> bool:
 
 
 def _meaning(
-    config: Data, layout: Layout, count: int | None, values: list[int], pixels: Counter[int], files: Counter[int]
+    config: Data, layout: Layout, count: int | None, values: list[int], pixels: Counter[int]
 ) -> Literal["index", "binary"] | list[int]:
     values = [value for value in values if value != config.ignore]
     white = _WHITE_16_BIT if _WHITE_16_BIT in values else _WHITE
@@ -75,16 +77,15 @@ def _meaning(
                 f"data.mask_values=binary; if it is void, set data.ignore={white}."
             )
     below_void = [value for value in values if value != white]
-    if count:
-        fits = layout.class_names or len(values) != count or not below_void or below_void[-1] < count
-        return "index" if fits and (others or white == _WHITE) else values
-    # One damaged mask must not make a hundred classes of the gap below its stray value.
-    common = [value for value in below_void if files[value] > 1 or _is_dense([v for v in below_void if v <= value])]
-    if others and _is_dense(below_void):
+    if count is not None and (layout.class_names or len(values) != count):
         return "index"
-    if len(values) > _MOST_LISTED_VALUES or values != [
-        v for v in values if v in common or v == white or files.total() <= len(values)
-    ]:
+    if (
+        (others and (_is_dense(below_void) if count is None else below_void[-1] < count))
+        or {0, 1} <= {*values}
+        or {1, 2} <= {*values}
+    ):
+        return "index"
+    if len(values) > _MOST_LISTED_VALUES:
         raise InputError(f"{found}, which do not look like classes 0, 1, 2...; set data.classes or data.mask_values.")
     gaps = [high - low for low, high in pairwise(values)]
     if white in values and config.ignore == "auto" and max(gaps, default=0) - min(gaps, default=0) > 1:

@@ -90,8 +90,10 @@ def _read_views(path: Path, frames: list[Frame]) -> list[View]:
     for number, frame in enumerate(frames):
         with checking(path), reading_frame(path, number):
             listed = path.parent / str(frame["file_path"]).replace("\\", "/")
-            spellings = (Path(f"{listed}{suffix}") for suffix in ("", ".png", ".PNG", ".jpg", ".JPG", ".jpeg"))
-            if (image := next(filter(Path.is_file, spellings), None)) is None:
+            spellings = (
+                listed.with_name(listed.name + suffix) for suffix in ("", ".png", ".PNG", ".jpg", ".JPG", ".jpeg")
+            )
+            if (image := next((file for file in spellings if file.is_file()), None)) is None:
                 missing.append(listed)
                 continue
             height, width = upright_size(image)

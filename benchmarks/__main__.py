@@ -1,0 +1,44 @@
+"""Measures this package beside the loops that it replaces. docs/performance.md has the method."""
+
+import argparse
+import json
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import Setting
+from raytrain_jobs.engine.hardware import describe_environment, local_cores, local_device
+
+SUITES = ("transport", "loops", "workers", "on_ray", "rendering", "memory")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=[*SUITES, "compile", "scan"], default=SUITES)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--camvid", type=Path, help="CamVid's folder; by default generated data of its size")
+    parser.add_argument("--lego", type=Path, help="a Blender scene; by default a generated one")
+    arguments, device, results = parser.parse_args(), local_device("auto"), []
+    torch.set_num_threads(local_cores())
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        setting = Setting(Path(folder), device, arguments.repeats, arguments.camvid, arguments.lego)
+        for suite in arguments.only:
+            for result in import_module(f"benchmarks.{suite}").measure(setting):
+                print(result, flush=True)
+                results.append(result)
+    if arguments.json:
+        print(
+            json.dumps({"environment": describe_environment(device, local_cores()), "results": [*map(asdict, results)]})
+        )
+    else:
+        print(*results, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

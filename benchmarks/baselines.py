@@ -1,0 +1,189 @@
+"""What people run instead. All get this package's data pipeline in loader processes, and the same network."""
+
+import numpy as np
+import segmentation_models_pytorch as smp
+import timm
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+from benchmarks.jobs import FPN, note_step, samples_per_second
+from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.tasks import build_task
+
+_CLASSES = 11
+
+
+class _Crops(Dataset):
+    def __init__(self, task) -> None:
+        self._samples = task.training_samples()
+
+    def __len__(self) -> int:
+        return len(self._samples.names)
+
+    def __getitem__(self, index: int) -> dict:
+        sample = self._samples.load(index)
+        return sample | {"image": (sample["image"] / 255 - 0.45) / 0.225}
+
+
+def prepare(job: dict, workers: int = 1):
+    task = build_task(job | {"run": job["run"] | {"cache_mb": 0}})
+    resolve_job(task)
+    crops, size = _Crops(task), task.job.train.batch_size // workers
+    sampler = RandomSampler(crops, num_samples=size * task.job.train.steps)
+    options = {"num_workers": 8 if torch.cuda.is_available() else 1, "pin_memory": torch.cuda.is_available()}
+    return task, DataLoader(
+        crops, size, sampler=sampler, collate_fn=task.collate, multiprocessing_context="fork", **options
+    )
+
+
+def segmentation_network() -> nn.Module:
+    return smp.FPN("tu-resnet18", encoder_weights=None, classes=_CLASSES, **FPN)
+
+
+def cross_entropy(network: nn.Module, batch: dict) -> torch.Tensor:
+    images = batch["image"].contiguous(memory_format=torch.channels_last)
+    return F.cross_entropy(network(images), batch["mask"].long(), ignore_index=-1)
+
+
+def _log_like_the_originals(values: list[torch.Tensor]) -> None:
+    for value in values:
+        dist.all_reduce(value := value.detach().clone())
+        value.item()
+    dist.barrier()
+
+
+def plain_segmentation(job: dict, device: torch.device) -> float:
+    (task, loader), network, confusion = prepare(job), segmentation_network().to(device), 0
+    optimizer = torch.optim.AdamW(network.parameters())
+    note_step(task.job, 0)
+    for step, batch in enumerate(loader, start=1):
+        labels = batch["mask"].long().to(device)
+        optimizer.zero_grad()
+        logits = network(batch["image"].contiguous().to(device))
+        loss = F.cross_entropy(logits, labels, ignore_index=-1, reduction="none").sum() / (labels >= 0).sum()
+        loss.backward()
+        optimizer.step()
+        truth, guess = labels.cpu().numpy().ravel(), logits.max(dim=1).indices.cpu().numpy().ravel()
+        confusion += np.bincount(_CLASSES * truth[truth >= 0] + guess[truth >= 0], minlength=_CLASSES**2)
+        _log_like_the_originals([loss])
+        note_step(task.job, step)
+    return samples_per_second(job)
+
+
+def dense_transport(density: torch.Tensor, points: list[torch.Tensor], reduction: int = 8) -> torch.Tensor:
+    """DM-Count's term, an image at a time, with a matrix of points by cells."""
+    total = density.new_zeros(())
+    for cells, heads in zip(density[:, 0], points, strict=True):
+        with torch.no_grad():
+            ys, xs = ((torch.arange(side, device=cells.device) + 0.5) * reduction for side in cells.shape)
+            kernel = torch.exp(
+                -((heads[:, 1, None] - ys).square()[:, :, None] + (heads[:, 0, None] - xs).square()[:, None]).flatten(1)
+                / 10
+            )
+            count = cells.sum()
+            shares, masses = cells.flatten() / (count + 1e-8), heads.new_full((len(heads),), 1 / len(heads))
+            u, v = masses, torch.full_like(shares, 1 / len(shares))
+            for iteration in range(1, 101):
+                next_v = shares / (u @ kernel + 1e-16)
+                next_u = masses / (kernel @ next_v + 1e-16)
+                if not (next_u.isfinite().all() and next_v.isfinite().all()):
+                    break
+                u, v = next_u, next_v
+                if iteration % 10 == 0 and (shares - v * (u @ kernel)).square().sum() <= 1e-9:
+                    break
+            potential = 10 * torch.log(v + 1e-16).view_as(cells)
+            gradient = (count * potential - (cells * potential).sum()) / (count**2 + 1e-8)
+        total = total + (cells * gradient).sum()
+    return total
+
+
+def plain_counting(job: dict, device: torch.device) -> float:
+    task, loader = prepare(job)
+    anchors = torch.tensor(task.job.model.anchors, device=device).view(1, -1, 1, 1)
+    body = timm.create_model("resnet18", features_only=True, out_indices=(3,)).to(device)
+    head = nn.Sequential(nn.Conv2d(256, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, anchors.numel(), 1)).to(device)
+    optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], 1e-4, weight_decay=1e-4)
+    note_step(task.job, 0)
+    for step, batch in enumerate(loader, start=1):
+        blocks, points = batch["blocks"].to(device), [heads.to(device) for heads in batch["points"]]
+        optimizer.zero_grad()
+        logits = head(F.interpolate(body(batch["image"].contiguous().to(device))[0], scale_factor=2, mode="bilinear"))
+        density = (logits.softmax(dim=1) * anchors).sum(dim=1, keepdim=True)
+        predicted, labelled = (maps.sum(dim=(1, 2, 3), keepdim=True) for maps in (density, blocks))
+        ce = F.cross_entropy(logits, blocks[:, 0].clamp(max=anchors.numel() - 1).long(), reduction="sum") / len(blocks)
+        tv = (labelled * (density / (predicted + 1e-8) - blocks / (labelled + 1e-8)).abs()).sum() / len(blocks)
+        count, ot = (predicted - labelled).abs().mean(), dense_transport(density, points)
+        (loss := ce + count + 0.1 * ot + 0.01 * tv).backward()
+        optimizer.step()
+        _log_like_the_originals([loss, ce, count, ot, tv])
+        note_step(task.job, step)
+    return samples_per_second(job)
+
+
+def with_lightning(job: dict, device: torch.device) -> float:
+    import lightning
+
+    task, loader = prepare(job)
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = segmentation_network().to(memory_format=torch.channels_last)
+
+        def on_train_start(self) -> None:
+            note_step(task.job, 0)
+
+        def training_step(self, batch: dict) -> torch.Tensor:
+            self.log("loss", loss := cross_entropy(self.network, batch))
+            return loss
+
+        def on_train_batch_end(self, *unused) -> None:
+            note_step(task.job, self.global_step)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    lightning.Trainer(accelerator=device.type, devices=1, max_epochs=1, **quiet).fit(Module(), loader)
+    return samples_per_second(job)
+
+
+def with_accelerate(job: dict, device: torch.device) -> float:
+    from accelerate import Accelerator
+
+    (task, loader), accelerator = prepare(job), Accelerator(cpu=device.type == "cpu")
+    network = segmentation_network().to(memory_format=torch.channels_last)
+    network, optimizer, loader = accelerator.prepare(network, torch.optim.AdamW(network.parameters()), loader)
+    note_step(task.job, 0)
+    for step, batch in enumerate(loader, start=1):
+        optimizer.zero_grad()
+        accelerator.backward(cross_entropy(network, batch))
+        optimizer.step()
+        note_step(task.job, step)
+    return samples_per_second(job)
+
+
+def bare_ddp(job: dict) -> None:
+    """A train_loop_per_worker with no logging and no checkpoints."""
+    import ray.train.torch
+
+    (task, loader), device = prepare(job, dist.get_world_size()), ray.train.torch.get_device()
+    network = ray.train.torch.prepare_model(segmentation_network().to(memory_format=torch.channels_last))
+    optimizer = torch.optim.AdamW(network.parameters())
+    is_restart = (task.root.parent / f"{task.job.name}.times").exists()
+    note_step(task.job, 0)
+    for step, batch in enumerate(loader, start=1):
+        optimizer.zero_grad()
+        cross_entropy(network, {name: value.to(device) for name, value in batch.items()}).backward()
+        optimizer.step()
+        note_step(task.job, step)
+        if is_restart:
+            return
