@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test format bench
+.PHONY: install demo test format bench docs
 
 install: $(INSTALLED)
 
@@ -28,3 +28,6 @@ format: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python -m benchmarks --json $(ARGS)
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/job_keys.py > docs/job-keys.md

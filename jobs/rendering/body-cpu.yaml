@@ -1,5 +1,5 @@
 # raytrain-jobs train jobs/rendering/body-cpu.yaml data.root=path/to/walk
-# A small Neural Body on eight cameras in the ZJU-MoCap layout, in a few minutes on two cores. Scores: docs/results.md.
+# A small Neural Body on eight cameras in the ZJU-MoCap layout, in a few minutes on two cores. Scores: docs/performance.md.
 name: body-cpu
 task: rendering
 data:

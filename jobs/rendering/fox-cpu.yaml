@@ -1,5 +1,5 @@
 # raytrain-jobs train jobs/rendering/fox-cpu.yaml data.root=path/to/fox
-# Photographs in instant-ngp's layout, every eighth held out, in a few minutes on two cores. Scores: docs/results.md.
+# Photographs in instant-ngp's layout, every eighth held out, in a few minutes on two cores. Scores: docs/performance.md.
 name: fox-cpu
 task: rendering
 data:

@@ -1,5 +1,5 @@
 # raytrain-jobs train jobs/rendering/lego-cpu.yaml data.root=path/to/lego
-# A Blender scene in a few minutes on two cores. Scores: docs/results.md.
+# A Blender scene in a few minutes on two cores. Scores: docs/performance.md.
 name: lego-cpu
 task: rendering
 data:

@@ -58,21 +58,21 @@ class TrainSection(Section):
     steps: Count | None = None
     """Length of the run in updates."""
     steps_per_epoch: Count | None = None
-    """Length of an epoch; by default one pass over the training samples."""
+    """Length of an epoch; by default one pass over the training samples, without its incomplete batch."""
     batch_size: Count
-    """Samples in one update, over all workers."""
+    """Images or rays in one update, over all workers."""
     micro_batch_size: Count | None = None
-    """Samples in one forward pass. It divides `batch_size`, and its default is the task's."""
+    """Samples in one forward pass. It divides `batch_size`; by default up to 4 images or 1,024 rays."""
     validate_every: Count | None = None
     """Steps between validations; by default each epoch. The last step is always validated."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the forward pass in training. `auto` is settled at the first start and recorded."""
+    """Of the forward pass in training; scoring is in fp32. `auto` is settled at the first start."""
     exact: bool = False
     """Add gradients in a fixed order, for the same bits on any number of workers."""
     compile: bool = False
     """Run the model's training pass through `torch.compile`."""
     clip_value: Positive | None = None
-    """Clamp each gradient element to this size."""
+    """Clamp each gradient element to this size, after `clip_norm`."""
     clip_norm: Positive | None = None
     """Scale the gradient down to this norm."""
     ema: Fraction | None = None
@@ -101,7 +101,7 @@ class RunSection(Section):
     gpu: bool | Auto = "auto"
     """One GPU a worker; `auto` uses GPUs if there are any."""
     cpus: Count | Auto = "auto"
-    """Cores, and so torch threads, of each worker; `auto` shares out what there is."""
+    """Cores, and so torch threads, of each worker; `auto` shares them out, up to 8 each on a cluster."""
     loader_processes: Whole | Auto = "auto"
     """Processes that load data for each worker; `auto` is none on CPUs and up to 8 with a GPU."""
     cache_mb: Whole = 2048

@@ -45,9 +45,9 @@ class BackboneSection(ModelSection, FactorySection):
     freeze_backbone: bool = False
     """Keep the backbone's weights and norm statistics as they start."""
     norm: Literal["batch", "frozen", "sync"] = "batch"
-    """Batch norm by micro-batch, frozen throughout the model, or across GPUs."""
+    """`batch` norm by micro-batch, `frozen` throughout the model, or `sync` across GPUs."""
     window: Count | Auto | None = "auto"
-    """Side of the sliding window for inference; none is whole images, and `auto` tiles only very large ones."""
+    """Side of the sliding window for inference; none is whole images, and `auto` 768 above 2048 x 1024."""
     window_overlap: Annotated[float, Field(ge=0, lt=1)] = 0.25
     """The share of a window that the next one covers again."""
 

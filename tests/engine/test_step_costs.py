@@ -64,6 +64,7 @@ def count_in_second_step():
 
 @pytest.mark.parametrize("name", ["segmentation", "counting", "nerf"])
 def test_a_step_reads_from_the_device_once(tiny_job, name):
+    # On so small a crop, counting takes the transport kernel that a GPU always takes.
     counting, found = count_in_second_step()
     with counting:
         raytrain_jobs.train(tiny_job(name), "train.steps=3", "train.ema=0.9", "train.clip_norm=1")

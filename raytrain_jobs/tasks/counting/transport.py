@@ -1,12 +1,14 @@
 """DM-Count's optimal transport from head points to density cells, for a whole batch at once.
 
-The Gaussian kernel is a product of one factor for rows and one for columns, so memory is
-points x (rows + columns), not points x cells.
+The Gaussian kernel is never a dense matrix of points by cells. On a GPU it is a product of one factor for rows and
+one for columns. On a CPU it is sparse, since in float32 it is exactly zero beyond a few cells.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -15,6 +17,9 @@ from raytrain_jobs.tasks.counting.config import Loss
 # Part of the method, not only a guard: it bounds the potential, and log-domain Sinkhorn gives another gradient.
 _DELTA = 1e-16
 _CONVERGED = 1e-9
+# CPUs are slow at subnormal numbers, which must not be dropped. So kernels are this many times too large.
+_LIFT = 2.0**60
+_UNDERFLOW = 104  # exp(-104) is zero in float32
 
 
 class Transport(NamedTuple):
@@ -27,41 +32,96 @@ class Transport(NamedTuple):
 @torch.no_grad()
 def solve_transport(shares: Tensor, points: list[Tensor], reduction: int, config: Loss) -> Transport:
     """`shares` is [B, h, w], float32, each image's density divided by its sum."""
+    shares = shares.detach()
     padded = pad_sequence(points, batch_first=True).to(shares)
     is_point = pad_sequence([shares.new_ones(len(image)) for image in points], batch_first=True)[..., None]
     masses = is_point / is_point.sum(dim=1, keepdim=True).clamp(min=1)
-    row_costs, column_costs = (
-        _axis_costs(padded[..., axis], cells, reduction, config.normalised_coordinates)
-        for axis, cells in ((1, shares.shape[1]), (0, shares.shape[2]))
-    )
-    rows, columns = (torch.exp(-costs / config.ot_regularisation) for costs in (row_costs, column_costs))
-
-    def to_cells(u: Tensor) -> Tensor:
-        return (rows * u).mT @ columns
-
-    def to_points(v: Tensor, row_factor: Tensor = rows, column_factor: Tensor = columns) -> Tensor:
-        return (row_factor @ v * column_factor).sum(dim=2, keepdim=True)
-
+    kernel = _kernel_type(shares, reduction, config)(padded, is_point, shares.shape[1:], reduction, config)
     u, v = masses, torch.full_like(shares, 1 / shares[0].numel())
-    has_points = active = is_point.sum(dim=1, keepdim=True) > 0
+    lifted_shares, lifted_masses, active = _LIFT * shares, _LIFT * masses, _image_sums(v) > 0
     for iteration in range(1, config.ot_iterations + 1):
-        next_v = shares / (to_cells(u) + _DELTA)
-        next_u = masses / (to_points(next_v) + _DELTA)
+        next_v = lifted_shares / kernel.to_cells(u).add_(_LIFT * _DELTA)
+        next_u = lifted_masses / kernel.to_points(next_v).add_(_LIFT * _DELTA)
         # An image that has stopped is frozen, not dropped, which would need the host to know.
-        active = active & (_image_sums(next_u) + _image_sums(next_v)).isfinite()
-        u, v = torch.where(active, next_u, u), torch.where(active, next_v, v)
+        active &= _image_sums(next_u) + _image_sums(next_v) < math.inf
+        if isinstance(kernel, _Windowed) and active.all():
+            u, v = next_u, next_v
+        else:
+            u, v = torch.where(active, next_u, u), torch.where(active, next_v, v)
         if iteration % 10 == 0:
-            active = active & (_image_sums((shares - v * to_cells(u)).square()) > _CONVERGED)
+            active &= _image_sums((shares - v * (kernel.to_cells(u) / _LIFT)).square()) > _CONVERGED
+    potential = config.ot_regularisation * torch.log(v + _DELTA) * (_image_sums(is_point) > 0)
+    return Transport(potential, (u * (kernel.costs_to_points(v) / _LIFT)).sum())
 
-    moved = to_points(v, row_factor=rows * row_costs) + to_points(v, column_factor=columns * column_costs)
-    return Transport(config.ot_regularisation * torch.log(v + _DELTA) * has_points, (u * moved).sum())
+
+def _kernel_type(shares: Tensor, reduction: int, config: Loss) -> "type[_Separable | _Windowed]":
+    is_local = not config.normalised_coordinates and _window(reduction, config) <= min(shares.shape[1:]) / 2
+    return _Windowed if is_local and shares.is_cpu else _Separable
 
 
-def _axis_costs(coordinates: Tensor, cells: int, reduction: int, normalised: bool) -> Tensor:
-    """[B, N] to squared distances from the cells' centres along one axis, [B, N, cells]."""
-    centres = (torch.arange(cells, device=coordinates.device) + 0.5) * reduction
-    distances = coordinates[..., None] - centres
-    return (distances * (2 / (cells * reduction)) if normalised else distances).square()
+def _window(reduction: int, config: Loss) -> int:
+    """How many cells along an axis a point can reach."""
+    return int(2 * math.sqrt(_UNDERFLOW * config.ot_regularisation) / reduction) + 1
+
+
+class _Separable:
+    """Memory is points x (rows + columns). `u` is [B, N, 1], and `v` is [B, h, w]."""
+
+    def __init__(self, points: Tensor, is_point: Tensor, shape: torch.Size, reduction: int, config: Loss) -> None:
+        def costs(axis: int, cells: int) -> Tensor:
+            distances = points[..., axis, None] - (torch.arange(cells, device=points.device) + 0.5) * reduction
+            return (distances * (2 / (cells * reduction)) if config.normalised_coordinates else distances).square()
+
+        self._row_costs, self._column_costs = costs(1, shape[0]), costs(0, shape[1])
+        self._rows = _LIFT**0.5 * torch.exp(-self._row_costs / config.ot_regularisation)
+        self._columns = _LIFT**0.5 * torch.exp(-self._column_costs / config.ot_regularisation)
+
+    def to_cells(self, u: Tensor) -> Tensor:
+        return (self._rows * u).mT @ self._columns
+
+    def to_points(self, v: Tensor) -> Tensor:
+        return (self._rows @ v * self._columns).sum(dim=2, keepdim=True)
+
+    def costs_to_points(self, v: Tensor) -> Tensor:
+        by_cost = (self._rows * self._row_costs) @ v + self._rows @ v * self._column_costs
+        return (by_cost * self._columns).sum(dim=2, keepdim=True)
+
+
+class _Windowed:
+    """One sparse matrix for the whole batch. Building it reads values, for which a GPU would have to wait."""
+
+    def __init__(self, points: Tensor, is_point: Tensor, shape: torch.Size, reduction: int, config: Loss) -> None:
+        side, (images, slots), (height, width) = _window(reduction, config), points.shape[:2], shape
+        self._shapes = (images, slots, 1), (images, height, width)
+        first = torch.minimum(
+            (points / reduction - side / 2).round().clamp(min=0), torch.tensor([width, height]) - side
+        )
+        places = first[..., None] + torch.arange(side)
+        x_costs, y_costs = (points[..., None] - (places + 0.5) * reduction).square().unbind(2)
+        costs = (y_costs[..., None] + x_costs[..., None, :]).flatten(0, 1).flatten(1)
+        x, y = places.int().unbind(2)
+        cells = (torch.arange(images, dtype=torch.int32)[:, None, None] * height + y)[..., None] * width + x[
+            ..., None, :
+        ]
+        is_kept = (costs < _UNDERFLOW * config.ot_regularisation) & is_point.view(-1, 1).bool()
+        kept, counts = is_kept.flatten().nonzero()[:, 0], is_kept.sum(dim=1, dtype=torch.int32)
+        costs, cells = costs.flatten()[kept], cells.flatten()[kept]
+        weights, size = _LIFT * torch.exp(-costs / config.ot_regularisation), (images * slots, images * height * width)
+        starts = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
+        # SciPy multiplies by the transpose without building it, and faster than torch does on such short rows.
+        self._matrix, self._costs = (
+            csr_array((values.numpy(), cells.numpy(), starts.numpy()), size) for values in (weights, weights * costs)
+        )
+        self._transposed = self._matrix.T
+
+    def to_cells(self, u: Tensor) -> Tensor:
+        return torch.from_numpy((self._transposed @ u.numpy().ravel()).reshape(self._shapes[1]))
+
+    def to_points(self, v: Tensor) -> Tensor:
+        return torch.from_numpy((self._matrix @ v.numpy().ravel()).reshape(self._shapes[0]))
+
+    def costs_to_points(self, v: Tensor) -> Tensor:
+        return torch.from_numpy((self._costs @ v.numpy().ravel()).reshape(self._shapes[0]))
 
 
 def _image_sums(values: Tensor) -> Tensor:

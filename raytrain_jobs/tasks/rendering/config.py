@@ -32,7 +32,7 @@ class Data(DataSection, FactorySection):
     box: Box | Auto = "auto"
     """The part of the world that holds a scene; by default the layout's, or found from the cameras."""
     near: NonNegative | Auto = "auto"
-    """The least depth in a scene: 2 for Blender, and else a fifth of the cameras' distance."""
+    """The least depth in a scene: 2 for Blender, or from the data. Raise it if floaters form near the cameras."""
     warp: Annotated[list[_Row], Field(min_length=4, max_length=4)] | Auto | None = "auto"
     """A projective matrix from the world to the field's space. `auto` makes one for forward-facing captures."""
     views_per_micro_batch: Count | None = None

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from raytrain_jobs.tasks.counting import transport
 from raytrain_jobs.tasks.counting.blocks import bin_of, block_counts
 from raytrain_jobs.tasks.counting.config import Loss, Model
 from raytrain_jobs.tasks.counting.heads import build_head
@@ -98,3 +99,18 @@ def test_the_batched_transport_equals_a_dense_one_on_an_oblong_map():
     found = solve_transport(shares, [points], 8, Loss(ot_regularisation=25, ot_iterations=6))
     torch.testing.assert_close(found.potential.flatten(), 25 * torch.log(v + 1e-16))
     torch.testing.assert_close(found.cost, (u[:, None] * kernel * v * costs).sum())
+
+
+@pytest.mark.parametrize(("reduction", "regularisation"), [(8, 10), (16, 10), (8, 3)])
+def test_the_windowed_and_the_separable_kernel_agree(monkeypatch, reduction, regularisation):
+    generator = torch.Generator().manual_seed(0)
+    shares = torch.rand(3, 20, 31, generator=generator)
+    shares /= shares.sum(dim=(1, 2), keepdim=True)
+    size = torch.tensor([31.0, 20]) * reduction
+    corners = torch.tensor([[0.0, 0], [0, 1], [1, 1]]) * size
+    points = [torch.rand(200, 2, generator=generator) * size, torch.zeros(0, 2), corners]
+    config = Loss(ot_regularisation=regularisation)
+    assert transport._kernel_type(shares, reduction, config) is transport._Windowed
+    windowed = solve_transport(shares, points, reduction, config)
+    monkeypatch.setattr(transport, "_kernel_type", lambda *unused: transport._Separable)
+    torch.testing.assert_close(windowed, solve_transport(shares, points, reduction, config), rtol=1e-3, atol=1e-2)

@@ -119,7 +119,7 @@ def test_validation_is_split_off_and_stays_put_as_images_are_added(tmp_path):
         ),
         ("masks/val/c.png", LABELS[:2], {}, r"c\.png is 4 x 2, but c\.png is 4 x 3"),
         ("masks/val/c.png", np.stack([LABELS, LABELS, 0 * LABELS], -1), {}, r"c\.png is a colour mask"),
-        ("masks/val/c.png", LABELS // 2 * 60, {}, "do not look like classes"),
+        ("masks/val/c.png", LABELS // 2 * 60, {}, "has the value 60, 196, which is neither"),
         ("masks/val/c.png", LABELS * 0 + 255, {}, "Every pixel of the val masks is data.ignore"),
         ("masks/val/c.jpg", LABELS, {}, "differ only in their extension"),
         ("masks/val/c.png", LABELS, {"format": "voc"}, "voc: JPEGImages/"),
