@@ -2,9 +2,9 @@
 # PyTorch's wheels bring CUDA with them, so this one image serves heads and GPU workers.
 FROM python:3.11-slim
 
-# KubeRay's probes use wget, and train.compile needs a compiler.
+# KubeRay's probes use wget, `ray up` uses rsync and ssh, and train.compile needs a compiler.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ wget \
+    && apt-get install -y --no-install-recommends g++ openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /app

@@ -3,7 +3,8 @@
 # ray dashboard cluster/aws.yaml
 # raytrain-jobs submit jobs/segmentation/voc.yaml data.root=s3://my-bucket/data/VOC2012 run.storage=s3://my-bucket/runs run.workers=[1,2] --address http://127.0.0.1:8265
 # An on-demand head and GPU spot workers. Push cluster/Dockerfile's image where the machines can pull it, and give
-# the instance profile access to the bucket. The dashboard is reached through SSH only.
+# the instance profile access to the bucket, and for the head EC2 launch rights and iam:PassRole.
+# The dashboard is reached through SSH only.
 cluster_name: raytrain
 max_workers: 8
 idle_timeout_minutes: 5

@@ -56,8 +56,8 @@ def page() -> str:
     lines = [
         "# Job keys",
         "",
-        "Generated from the schema by `make docs`. [The job file](job-file.md) explains the format. Each task's page gives",
-        "its own defaults for `optimizer`, `schedule` and `train`, which take the place of those below.",
+        "Generated from the schema by `make docs`. [The job file](job-file.md) explains the format.",
+        "Each task's page gives its own defaults for `optimizer`, `schedule` and `train`, which replace those below.",
     ]
     for title, members in _GROUPS.items():
         rows = [

@@ -21,6 +21,10 @@ class RunStopped(RunError):
     exit_code = 130
 
 
+class PassingError(RunError):
+    """A fault of the machines, not of the job: the same call may well get further."""
+
+
 def name_some(names: Sequence[object], most: int = 5) -> str:
     """The first few of a list that may be long, for a message."""
     shown = ", ".join(str(name) for name in names[:most])

@@ -43,10 +43,12 @@ def init(
         if path.exists():
             raise InputError(f"{path} exists; choose another --out, or remove it.")
         start = {"name": path.stem.lstrip("."), "task": task, "data": {"root": str(data)}}
-        with collecting():
-            first = build_task(read_job(start, overrides))
-            set_value(start, "data.root", first.job.data.root)
-            suggestions, given = first.suggest(), flatten(read_job({}, overrides))
+        first, given, suggestions = build_task(read_job(start, overrides)), flatten(read_job({}, overrides)), None
+        set_value(start, "data.root", first.job.data.root)
+        with collecting() as found, checking(first.root):
+            suggestions = first.suggest()
+        if suggestions is None:
+            raise found.as_error()
         for key, (value, _) in suggestions.items():
             if not _is_displaced(key, given):
                 set_value(start, key, value)
@@ -56,7 +58,7 @@ def init(
             built.resolve()
         settled = {key: attrgetter(key)(built.job) for key in built.settled_keys}
         if any(fault.file == str(built.root) for fault in found.faults):  # not of one file, so the job would be a guess
-            found.raise_faults()
+            raise found.as_error()
         for key, value in settled.items():
             if value != _DEFAULTS_LEFT_OUT.get(key, "auto"):
                 set_value(values, key, value)

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from raytrain_jobs.commands.trained import Trained, read_trained
+from raytrain_jobs.engine.hardware import torch_threads
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.data_paths import data_path
 from raytrain_jobs.vision.camera_task import CameraTask
@@ -25,6 +26,11 @@ class Predictor:
     @torch.no_grad()
     def __call__(self, source: Any) -> dict[str, Any]:
         """Takes a path, a URI, a Pillow image or a uint8 array [H, W, 3]; or an entry of a transforms file."""
+        cpus = self._task.job.run.cpus
+        with torch_threads(torch.get_num_threads() if cpus == "auto" else cpus):
+            return self._predict(source)
+
+    def _predict(self, source: Any) -> dict[str, Any]:
         if isinstance(self._task, CameraTask):
             if not isinstance(source, Mapping):
                 raise InputError("A rendering run takes a camera: a dict with a transform_matrix and a camera_angle_x.")

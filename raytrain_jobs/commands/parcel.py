@@ -1,10 +1,11 @@
 """What `submit` sends: this package, the job, and the user's own modules."""
 
 import ast
+import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,22 @@ from raytrain_jobs.errors import InputError
 
 _PACKAGE = Path(__file__).parent.parent
 _SECRET_NAME = re.compile(
-    r"(?i)secret|passw|credential(?!s_file)|(^|[_.])(token|(api|access|private|account)_?key(_id)?)$"
+    r"(?i)secret|passw|credentials?$|(^|[_.])(token|(api|access|private|account)_?key(_id)?)$"
+    r"|^env_vars\..*(_key|_pass|_pwd|_pat|connection_string)$"
 )
+_TRACKER_PLACES = {
+    "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),
+    "wandb": ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE", "WANDB_BASE_URL"),
+}
+
+
+def tracker_variables(trackers: Sequence[str]) -> dict[str, str]:
+    """Where this shell says that the job's trackers are."""
+    variables = {
+        name: os.environ[name] for one in trackers for name in _TRACKER_PLACES.get(one, ()) if name in os.environ
+    }
+    refuse_secrets(variables, "your environment")
+    return variables
 
 
 def code_files(values: Mapping[str, Any]) -> dict[str, Path]:
@@ -90,7 +105,10 @@ def read_additions(path: Path) -> dict[str, Any]:
 
 def refuse_secrets(values: Mapping[str, Any], source: str) -> None:
     for key, value in flatten(values).items():
-        if has_credentials(str(value)) or (isinstance(value, str) and _SECRET_NAME.search(key)):
+        is_named = (
+            isinstance(value, str) and _SECRET_NAME.search(key) and not key.endswith("GOOGLE_APPLICATION_CREDENTIALS")
+        )
+        if is_named or has_credentials(str(value).replace("ssh://git@", "ssh://")):
             raise InputError(
                 f"{key} in {source} looks like a secret, and Ray shows what it is sent in its logs and dashboard; "
                 "give it to the cluster's nodes, as a role or in their own environment."

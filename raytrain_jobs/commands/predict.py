@@ -1,3 +1,5 @@
+import csv
+import io
 import logging
 import os
 from collections.abc import Iterable
@@ -11,10 +13,12 @@ from torch import Tensor
 
 from raytrain_jobs.commands.places import writing_into
 from raytrain_jobs.commands.trained import Trained, inferring, read_trained, restore_model
+from raytrain_jobs.config.text import read_text
 from raytrain_jobs.console.messages import progress_console, quietly
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.data_paths import data_path
+from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.tables import csv_bytes
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.vision.camera_task import CameraTask
@@ -85,7 +89,7 @@ def predict(
         if not isinstance(task, ImageTask):
             raise InputError(f"The task {name} cannot predict; derive it from ImageTask.")
         images = images_to_predict(path, folder)
-        refuse_other_files(task, images, folder)
+        refuse_other_files(task, images, folder, probabilities)
         location = str(source if "://" in str(source) else path)
         with inferring(task), quietly():
             results = _predictions(trained, location, list(images.items()), probabilities, workers)
@@ -125,9 +129,23 @@ def _write(trained: Trained, table_file: str, results: Iterable[Predicted], out:
             files += [] if result.row else [out / name for name in result.files][:1]
     finally:  # an interruption does not lose the rows before it
         if rows:
-            write_output(out / table_file, csv_bytes(sorted(rows, key=lambda row: row["image"])))
-            (out / f".{table_file}.predicted").touch()
+            _write_table(out / table_file, rows)
             files.append(out / table_file)
     if not files:
         raise InputError(f"No image could be read. {next(iter(errors.values()), '')}")
     return PredictResult(trained.run.location, out, sorted(files), sorted(errors))
+
+
+def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:
+    """The rows of earlier predictions into this folder stay, as their pictures do."""
+    new, earlier = (
+        list(csv.DictReader(io.StringIO(text, newline="")))
+        for text in (csv_bytes(rows).decode(), read_text(path) if path.exists() else "")
+    )
+    by_image = {row["image"]: row for row in [*earlier, *new]}
+    content = io.StringIO()
+    writer = csv.DictWriter(content, list(new[0]), extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(by_image[image] for image in sorted(by_image))
+    write_output(path.with_name(f".{path.name}.predicted"), b"")
+    RunFolder.at(path.parent).write(path.name, content.getvalue().encode())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from raytrain_jobs.commands.parcel import code_files, read_additions, refuse_secrets
+from raytrain_jobs.commands.parcel import code_files, read_additions, refuse_secrets, tracker_variables
 from raytrain_jobs.commands.train import check_placement
 from raytrain_jobs.commands.tune import check_search
 from raytrain_jobs.config.job import Job
@@ -89,7 +89,8 @@ def submit(
                 for verb in ("status", "logs", "stop")
             },
             entrypoint=" ".join(["python -m raytrain_jobs", "tune" if tune else "train", _JOB_FILE, *flags]),
-            runtime_env=additions | {"env_vars": _VARIABLES | (additions.get("env_vars") or {})},
+            runtime_env=additions
+            | {"env_vars": _VARIABLES | tracker_variables(checked.run.trackers) | (additions.get("env_vars") or {})},
             files=[_JOB_FILE, *files],
             job=values,
         )

@@ -26,6 +26,7 @@ from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import latest_previews
 from raytrain_jobs.storage.lock import locked
 from raytrain_jobs.storage.recipe import set_aside
+from raytrain_jobs.storage.search import SEARCH_FILE
 from raytrain_jobs.storage.status import STATUS_FILE, read_status, update_status
 from raytrain_jobs.storage.trackers.forwarding import forwarding, remote_trackers
 from raytrain_jobs.tasks import build_task, worker_loop
@@ -94,6 +95,8 @@ def train_locked(
 ) -> TrainResult:
     run = run.patient(seconds(task.job.run.timeout))
     try:
+        if not run.is_file("") and run.is_file(SEARCH_FILE):
+            raise InputError(f"{run.location} is a search; train its best.yaml, or choose another name.")
         if (run.is_file("") or run.list()) and not run.exists(STATUS_FILE):
             raise InputError(f"{run.location} exists and is not a run folder; choose another name or run.storage.")
         if fresh:

@@ -124,7 +124,7 @@ def _result(study: Study) -> TuneResult:
             "step": trial.step,
             "run": trial_folder(study.folder, trial).location,
         }
-        return trial.model_dump(exclude={"curve"}) | found
+        return trial.model_dump(exclude={"curve", "may_pass"}) | found
 
     trials = [described(trial) for trial in search.trials]
     best = next(row for row, trial in zip(trials, search.trials, strict=True) if trial is search.best)

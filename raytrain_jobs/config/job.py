@@ -103,7 +103,7 @@ class RunSection(Section):
     cpus: Count | Auto = "auto"
     """Cores, and so torch threads, of each worker; `auto` shares them out, up to 8 each on a cluster."""
     loader_processes: Whole | Auto = "auto"
-    """Processes that load data for each worker; `auto` is none on CPUs and up to 8 with a GPU."""
+    """Processes that load data for each worker; `auto` is up to 8, and without a GPU one for every four cores."""
     cache_mb: Whole = 2048
     """Memory of each worker for decoded training images, in MiB."""
     code: list[Text] = Field(default_factory=list)

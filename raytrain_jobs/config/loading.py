@@ -21,7 +21,7 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _LENGTH_KEYS = {"epochs", "steps"}
 # Their overrides are never read as YAML: `name=007` and `data.root=a #1` mean what they say.
-_TEXT_KEYS = {"name", "data.root", "data.labels", "data.group_by", "model.init_from", "run.storage"}
+_TEXT_KEYS = {"name", "data.root", "data.group_by", "model.init_from", "run.storage"}
 
 
 def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -35,6 +35,9 @@ def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]
         if not isinstance(values, dict):
             raise InputError(f"{path} is not a job file; it needs keys such as `task:` and `data:`.")
         values.setdefault("name", path.stem)
+        if path.name == "job.yaml" and any(path.with_name(name).is_file() for name in ("run.json", "search.json")):
+            values["name"] = path.absolute().parent.name  # a run's own job file, wherever the folder has moved
+            set_value(values, "run.storage", str(path.absolute().parent.parent))
         folders.insert(0, path.absolute().parent)
     for override in overrides:
         key, _, text = override.partition("=")

@@ -4,6 +4,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,16 @@ _KEYS = ("task", "model.factory", "loss.factory", "data.factory", "data.augment.
 
 
 def references(values: Mapping[str, Any]) -> dict[str, str]:
-    return {key: name for key, name in flatten(values).items() if key in _KEYS and ":" in str(name)}
+    """By key, with those among a search's choices."""
+    flat = flatten(values)
+    found = {key: flat.get(key) for key in _KEYS}
+    for key, kind in product(_KEYS, ("choice", "grid")):
+        choices = flat.get(f"tune.space.{key}.{kind}")
+        found |= {
+            f"tune.space.{key}[{place}]": name
+            for place, name in enumerate(choices if isinstance(choices, list) else [])
+        }
+    return {key: name for key, name in found.items() if isinstance(name, str) and ":" in name}
 
 
 def find_own_code(values: Mapping[str, Any], folders: list[Path]) -> list[str] | None:

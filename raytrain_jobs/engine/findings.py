@@ -25,12 +25,11 @@ class Findings:
     warnings: list[Finding] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
 
-    def raise_faults(self) -> None:
+    def as_error(self) -> InputError:
         messages = list(dict.fromkeys(fault.message for fault in self.faults))
         if len(messages) > _FAULTS_SHOWN:
             messages[_FAULTS_SHOWN:] = [f"{len(messages) - _FAULTS_SHOWN} more; `raytrain-jobs check` lists them all."]
-        if messages:
-            raise InputError("\n".join(messages))
+        return InputError("\n".join(messages))
 
 
 _findings: ContextVar[Findings | None] = ContextVar("findings", default=None)

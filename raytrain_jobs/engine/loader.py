@@ -48,7 +48,8 @@ def load_micro_batches(task: Task, plan: Plan, worker: Worker, first_step: int) 
     on_gpu = worker.device.type == "cuda"
     processes = task.job.run.loader_processes
     if processes == "auto":
-        processes = min(8, worker.cpus - 1) if on_gpu else 0
+        # On few cores, a loader only takes time from the model.
+        processes = min(8, worker.cpus - 1 if on_gpu else worker.cpus // 4)
     task.cache_bytes //= max(1, processes)  # each process has a cache of its own
     loader = DataLoader(
         _MicroBatches(task, plan),

@@ -20,7 +20,8 @@ def resolve_job(task: Task) -> None:
     """All checks that need the data but not the run folder."""
     with collecting() as found, checking(task.root):
         task.resolve()
-    found.raise_faults()
+    if found.faults:
+        raise found.as_error()
     check_plan(task)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.errors import InputError, RunError
+from raytrain_jobs.errors import InputError, PassingError, RunError
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 # Gloo and the data loader raise plain RuntimeErrors when another process goes away.
@@ -39,9 +39,10 @@ def explain_fault(error: Exception, job: Job) -> InputError | RunError:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return RunError(f"Out of memory; {memory_advice(job)}.")
     if isinstance(error, OSError) and error.errno in _DISK_FULL:
-        return RunError(
+        return PassingError(
             f"The disk is full ({error}). The previous checkpoint is whole: free some space in run.storage "
             "and the temporary folder, and run the same command again."
         )
     place = traceback.extract_tb(error.__traceback__)[-1]
-    return RunError(f"{type(error).__name__}: {error} (at {Path(place.filename).name}, line {place.lineno})")
+    kind = PassingError if is_lost_machine(error) else RunError
+    return kind(f"{type(error).__name__}: {error} (at {Path(place.filename).name}, line {place.lineno})")

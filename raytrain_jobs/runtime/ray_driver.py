@@ -16,7 +16,7 @@ from ray.train.v2._internal.execution.callback import ControllerCallback
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.events import Event, Notice, Started, Waiting
-from raytrain_jobs.errors import RunError
+from raytrain_jobs.errors import PassingError, RunError
 from raytrain_jobs.runtime.background import in_background
 from raytrain_jobs.runtime.faults import memory_advice
 from raytrain_jobs.runtime.ray_liveness import Fault, Lost, Watchdog
@@ -55,7 +55,9 @@ def ray_errors_explained() -> Iterator[None]:
         yield
     except ray.exceptions.RayError as error:
         log.debug("Ray failed.", exc_info=True)
-        raise RunError(f"Ray itself failed ({type(error).__name__}). The same command continues the run.") from error
+        raise PassingError(
+            f"Ray itself failed ({type(error).__name__}). The same command continues the run."
+        ) from error
 
 
 def train_on_ray(job: Job, loop: TrainLoop, run: RunFolder, show: Callable[[Event], None]) -> None:
@@ -148,7 +150,7 @@ class _Supervisor:
         wanted = f"{settings.worker_range[0]} workers"
         if idle > seconds(settings.timeout):
             problem = self._watchdog.culprits() if self._watchdog.has_workers else f"the cluster has not given {wanted}"
-            raise RunError(
+            raise PassingError(
                 f"No progress within run.timeout ({settings.timeout}): {problem}. The same command continues the run."
             )
         if not self._watchdog.has_workers and idle > (self._reminders + 1) * _REMINDER_SECONDS:
@@ -170,9 +172,9 @@ class _Supervisor:
     def _explain(self, error: BaseException) -> RunError:
         failures = getattr(error, "worker_failures", None)
         if not failures:
-            return RunError(f"Ray Train failed: {str(error).strip().splitlines()[-1]}")
+            return PassingError(f"Ray Train failed: {str(error).strip().splitlines()[-1]}")
         rank, failure = min(failures.items())
-        return RunError(
+        return PassingError(
             f"A worker was lost, and run.retries ({self._job.run.retries}) are used up. Rank {rank} ended with "
             f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:300]}\n"
             f"The same command continues the run. If the machine ran out of memory, {memory_advice(self._job)}."

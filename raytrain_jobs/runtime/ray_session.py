@@ -90,7 +90,10 @@ def local_ray(cpus: int) -> Iterator[None]:
 @contextmanager
 def existing_ray(address: str) -> Iterator[None]:
     if "://" in address:
-        raise InputError(f"run.address is {address!r}; give the head's host:port, or auto, on a node of the cluster.")
+        raise InputError(
+            f"run.address (or RAY_ADDRESS) is {address!r}; use `submit` for that cluster, or set run.address to local, "
+            "or on one of its nodes to auto or the head's host:port."
+        )
     with ExitStack() as stack:
         try:
             stack.enter_context(_connection({}, address=address))

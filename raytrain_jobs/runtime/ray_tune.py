@@ -45,7 +45,7 @@ class Study(Protocol):
     def trials_left(self) -> int: ...
     def next_trial(self, placement: dict[str, Any]) -> dict[str, Any] | None: ...
     def observe(self, name: str, report: Mapping[str, Any]) -> Trial: ...
-    def conclude(self, name: str, state: Any, error: str | None = None) -> None: ...
+    def conclude(self, name: str, state: Any, error: str | None = None, may_pass: bool = False) -> None: ...
     def should_end(self) -> bool: ...
 
 
@@ -91,7 +91,7 @@ def run_study(study: Study, trial_function: TrialFunction) -> bool:
         ).fit()
         if session.is_starved:
             raise RunError(
-                f"The cluster has not started a trial within run.timeout ({job.run.timeout}). "
+                f"No trial has started or made progress within run.timeout ({job.run.timeout}). "
                 "The same command continues the search."
             )
         return not stop.is_set()
@@ -114,7 +114,6 @@ class _Session:
     ) -> None:
         self.study, self.placement, self.concurrency, self.is_stopped = study, placement, concurrency, is_stopped
         self.live: set[str] = set()
-        self.started: set[str] = set()
         self.busy_at = time.monotonic()
         self.is_starved = False
         config, common = study.job.tune, {"time_attr": "validation", "metric": "score", "mode": study.search.mode}
@@ -166,7 +165,7 @@ class _Searcher(Searcher):
 class _Scheduler(FIFOScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         session = _session.get()
-        session.started.add(trial.trial_id)
+        session.busy_at = time.monotonic()
         ours = session.study.observe(trial.config["name"], result)
         # The job as written runs to its end, or nobody would know what the search gained.
         if (
@@ -184,7 +183,7 @@ class _Failures(tune.Callback):
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         cause = str(trial.get_error()).strip().splitlines()[-1][:300]
         _session.get().study.conclude(
-            trial.config["name"], "failed", f"Its process was lost, and run.retries are used up: {cause}"
+            trial.config["name"], "failed", f"Its process was lost, and run.retries are used up: {cause}", may_pass=True
         )
 
 
@@ -194,7 +193,5 @@ class _Stopper(tune.Stopper):
 
     def stop_all(self) -> bool:
         session = _session.get()
-        if session.live & session.started:
-            session.busy_at = time.monotonic()
         session.is_starved = time.monotonic() - session.busy_at > seconds(session.study.job.run.timeout)
         return session.is_starved or session.is_stopped() or session.study.should_end()

@@ -36,17 +36,23 @@ def open_search(task: Task, as_written: Job, folder: RunFolder, fresh: bool) -> 
     """`task` is resolved, and `as_written` is its job from before."""
     if (folder.is_file("") or folder.list()) and not folder.is_file(SEARCH_FILE):
         raise InputError(f"{folder.location} exists and is not a search; choose another name or run.storage.")
-    has_scores = folder.is_file(SEARCH_FILE) and not fresh and any(trial.curve for trial in read_search(folder).trials)
-    if not has_scores:  # so that mending a job whose trials all failed just works
-        recipe.set_aside(folder)
-    search = read_search(folder) if has_scores else new_search(task)
-    if has_scores:
-        before, now = flatten(recipe.stored_values(folder)), flatten(as_written.model_dump())
-        if search.task == as_written.task:  # keys that a later release adds get their defaults
-            before = flatten(recipe.stored_job(folder, type(as_written)).model_dump())
-        changes = recipe.differences(before, now, _MAY_CHANGE) + recipe.sample_changes(folder, sample_names(task))
-        if changes:
+    search = read_search(folder) if folder.is_file(SEARCH_FILE) and not fresh else None
+    if search:
+        is_same_task = search.task == as_written.task  # then keys that a later release adds get their defaults
+        before = (
+            recipe.stored_job(folder, type(as_written)).model_dump() if is_same_task else recipe.stored_values(folder)
+        )
+        changes = recipe.differences(flatten(before), flatten(as_written.model_dump()), _MAY_CHANGE)
+        changes += recipe.sample_changes(folder, sample_names(task))
+        has_scores = any(trial.curve for trial in search.trials)
+        if changes and has_scores:
             raise recipe.refusal(folder, changes, "search")
+        # So that mending a job whose trials all failed just works.
+        if changes or not (has_scores or any(trial.state == "running" or trial.may_pass for trial in search.trials)):
+            search = None
+    if search is None:
+        recipe.set_aside(folder)
+        search = new_search(task)
     search.state = "running"
     write_search(folder, search)
     recipe.write_job(folder, as_written)

@@ -39,6 +39,8 @@ class Study:
         self.show: Callable[[Trial], None] = lambda trial: None
         self.taken_over = taken_over
         self._values, self._task = values, task
+        for trial in (trial for trial in search.trials if trial.may_pass):
+            trial.state, trial.error, trial.may_pass = "running", None, False
         self._waiting = [trial for trial in search.trials if trial.state == "running"]
         self._began = time.monotonic() - search.seconds
         self._fatal: InputError | None = None
@@ -89,19 +91,21 @@ class Study:
 
     def observe(self, name: str, report: Mapping[str, Any]) -> Trial:
         trial = self._trial(name)
+        if report.get("is_heartbeat"):
+            return trial
         trial.curve, trial.total_steps = (
             [(step, score) for step, score in json.loads(report["curve"])],
             report["total_steps"],
         )
         if report.get("fatal"):
             self._fatal = InputError(report["fatal"])
-        self.conclude(name, report["state"], report.get("error"))
+        self.conclude(name, report["state"], report.get("error"), report.get("may_pass", False))
         return trial
 
-    def conclude(self, name: str, state: Any, error: str | None = None) -> None:
+    def conclude(self, name: str, state: Any, error: str | None = None, may_pass: bool = False) -> None:
         trial = self._trial(name)
         if trial.state == "running":
-            trial.state, trial.error = state, error and printable(error)
+            trial.state, trial.error, trial.may_pass = state, error and printable(error), may_pass
             self.record()
             self.show(trial)
 

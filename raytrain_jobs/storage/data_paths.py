@@ -8,6 +8,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PosixPath, PurePosixPath
 from types import SimpleNamespace
 from typing import IO, Any, ClassVar
@@ -34,15 +35,16 @@ class _Store:
     def __init__(self, uri: str, patience: float) -> None:
         self.scheme, _, rest = uri.partition("://")
         path, _, self._options = rest.partition("?")
-        self.root = unquote(path).rstrip("/")
+        self.root = str(PurePosixPath(unquote(path)))
         self._filesystem = open_bucket(uri)
         try:
             top = self._filesystem.get_file_info(self.root)
             below = fs.FileSelector(self.root, allow_not_found=True, recursive=True)
             entries = [top] if top.is_file else self._filesystem.get_file_info(below)
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise InputError(f"Cannot list {uri} ({error}); check the URI and your credentials.") from error
         self._filesystem = with_patience(self._filesystem, patience)
+        self._owner, self._reopen = os.getpid(), partial(open_bucket, uri, patience)
         self.files = {entry.path: (entry.size, entry.mtime_ns or 0) for entry in entries if entry.is_file}
         self.folders: dict[str, set[str]] = defaultdict(set)
         for key in self.files:
@@ -51,6 +53,8 @@ class _Store:
                 self.folders[key].add(name)
 
     def download(self, key: str) -> bytes:
+        if self._owner != os.getpid():  # a loader process must not use its parent's connections
+            self._filesystem, self._owner = self._reopen(), os.getpid()
         with self._filesystem.open_input_file(key) as stream:
             return stream.read()
 
@@ -65,7 +69,7 @@ class _Store:
 
         if not is_whole() and not has_room(size):
             return None
-        fill_once(entry, is_whole, lambda partial: partial.write_bytes(self.download(key)))
+        fill_once(entry, is_whole, lambda file: file.write_bytes(self.download(key)))
         return entry
 
 

@@ -32,7 +32,7 @@ class RunFolder:
             return cls(os.path.normpath(Path(location).expanduser().absolute()))
         scheme, _, rest = str(location).partition("://")
         path, mark, options = rest.partition("?")
-        return cls(unquote(path).rstrip("/"), open_bucket(str(location)), f"{scheme}://{{path}}{mark}{options}")
+        return cls(str(PurePosixPath(unquote(path))), open_bucket(str(location)), f"{scheme}://{{path}}{mark}{options}")
 
     def patient(self, seconds: float) -> "RunFolder":
         """The same folder, on which passing errors of an object store are retried for this long."""

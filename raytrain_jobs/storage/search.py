@@ -24,6 +24,8 @@ class Trial(BaseModel):
     """The step and the metric of each validation."""
     total_steps: int = 0
     error: str | None = None
+    may_pass: bool = False
+    """It failed for a fault of the machines, so the next start continues it."""
 
     @property
     def step(self) -> int:

@@ -9,6 +9,8 @@ from raytrain_jobs.engine.findings import warn
 from raytrain_jobs.vision.images import read_image, upright_size
 from raytrain_jobs.vision.scan import scan
 
+_DARK = "dark "
+
 
 def image_sizes(root: str, images: Sequence[Path]) -> list[Sequence[int] | None]:
     """(height, width), from the headers."""
@@ -23,6 +25,8 @@ def check_pixels(root: str, splits: Mapping[str, Sequence[Path]]) -> None:
     """Decodes every image, and finds those that another split has under another name."""
     images = list(dict.fromkeys(image for images in splits.values() for image in images))
     digests = dict(zip(images, scan("Decoding images", root, images, _digest, lambda image: [image]), strict=True))
+    dark = [image for image, digest in digests.items() if digest and digest.startswith(_DARK)]
+    warn("Nearly black, as 12-bit values in a 16-bit file are; stretch them to the full range", dark)
     places: dict[str, dict[str, Path]] = defaultdict(dict)
     copies: dict[tuple[str, str], list[Path]] = defaultdict(list)
     for split, members in splits.items():
@@ -36,4 +40,5 @@ def check_pixels(root: str, splits: Mapping[str, Sequence[Path]]) -> None:
 
 
 def _digest(image: Path) -> str:
-    return hashlib.blake2b(read_image(image).permute(1, 2, 0).contiguous().numpy().data, digest_size=12).hexdigest()
+    pixels = read_image(image).permute(1, 2, 0).contiguous().numpy()
+    return _DARK * int(0 < pixels.max() <= 16) + hashlib.blake2b(pixels.data, digest_size=12).hexdigest()

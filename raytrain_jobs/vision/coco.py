@@ -1,12 +1,12 @@
 """COCO's JSON files, for the readers of masks and of points."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raytrain_jobs.config.text import read_json
-from raytrain_jobs.engine.findings import checking, fault
+from raytrain_jobs.engine.findings import checking, fault, warn
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.vision.finder import ImageFinder
 from raytrain_jobs.vision.layouts import label_files, split_in_path
@@ -51,6 +51,15 @@ def read_coco(root: Path, chosen: list[str] | None, fields: set[str], preferred:
             _add_file(coco, path, content, root, finder)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{path} is not in COCO's format ({error!r}); export it again.") from error
+    listed = {entry.image for images in coco.splits.values() for entry in images}
+    folders = {image.parent for image in listed}
+    warn(
+        "Left out, for want of labels",
+        [image for image in finder.images if image.parent in folders and image not in listed],
+    )
+    for images in coco.splits.values():
+        for image in (image for image, count in Counter(entry.image for entry in images).items() if count > 1):
+            fault(image, f"{image} is labelled twice; remove one entry, or name one file in data.labels.")
     return Coco(
         {split: sorted(images, key=lambda image: image.name) for split, images in coco.splits.items()}, coco.categories
     )

@@ -16,7 +16,7 @@ from raytrain_jobs.engine.findings import fault
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.data_paths import files_below
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".avif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
 MOST_PIXELS = 150_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MOST_PIXELS takes its place
 

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -66,8 +65,8 @@ class BackboneTask(ImageTask[ImageJobT]):
     def graph_metadata(self) -> dict[str, Any]: ...
 
     def resolve(self) -> None:
-        for key in references(self.job.model_dump()).keys() - {"task"}:
-            import_own(key, attrgetter(key)(self.job), self.job.run.code)
+        for key, name in references(self.job.model_dump()).items():
+            import_own(key, name, self.job.run.code)
         warn_of_shared_files(*([record.image for record in self.records(split)] for split in ("train", "val")))
 
     def export(self, model: nn.Module, format: str, out: Path) -> Iterator[Path]:
@@ -111,7 +110,7 @@ class BackboneTask(ImageTask[ImageJobT]):
     def suggest(self) -> Suggestions:
         splits = {split: records for split, records in self.layout.splits.items() if records}
         if not splits:
-            raise InputError(f"{self.job.data.root} has no labelled image; check the path.")
+            raise InputError(f"{self.job.data.root} has no labelled image that can be used.")
         trained = "train" if "train" in splits else next(iter(splits))
         records = splits[trained]
         spread = records[:: max(1, len(records) // _SIZES_LOOKED_AT)]

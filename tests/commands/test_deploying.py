@@ -72,6 +72,8 @@ def test_predict_keeps_equal_stems_apart_and_goes_on_past_a_bad_file(trained, tm
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [row["image"] for row in rows] == ["'=a.png", *names[1:]]
     assert rows[0]["class"] in ("red", "green")
+    raytrain_jobs.predict(trained("custom"), tmp_path / "in/day", out=tmp_path / "classes")
+    assert [row["image"] for row in csv.DictReader(table.read_text().splitlines())] == ["'=a.png", "a.png", *names[1:]]
     with pytest.raises(InputError, match="No image could be read"):
         raytrain_jobs.predict(trained("segmentation"), tmp_path / "in/broken.png", out=tmp_path / "masks")
 

@@ -118,5 +118,5 @@ def test_a_moved_run_evaluates_reports_and_resumes(tiny_job, tmp_path):
     moved = shutil.move(tmp_path / "runs/counting", tmp_path / "else where")
     assert raytrain_jobs.eval(moved).metrics == status(moved)["best"]["metrics"]
     assert Page(raytrain_jobs.report(moved, out=tmp_path / "page.html").out).count("img") >= 4
-    raytrain_jobs.train(job, "train.validate_every=4", f"run.storage={tmp_path}", "name=else where")
+    raytrain_jobs.train(moved / "job.yaml")
     assert [start["step"] for start in status(moved)["starts"]] == [0, 5]

@@ -28,6 +28,7 @@ def test_only_the_package_the_job_and_the_modules_it_needs_are_sent(tiny_job, tm
     ("additions", "sentence"),
     [
         ("env_vars: {AWS_SECRET_ACCESS_KEY: hunter2}", r"env_vars\.AWS_SECRET_ACCESS_KEY .* looks like a secret"),
+        ("env_vars: {AZURE_STORAGE_KEY: hunter2}", "looks like a secret"),
         ("env_vars: {HF_TOKEN: hunter2}", "looks like a secret"),
         ("pip: ['x @ https://me:hunter2@example.invalid/x.whl']", "looks like a secret"),
         ("working_dir: .", "sets working_dir"),
@@ -51,3 +52,12 @@ def test_the_job_and_the_address_are_checked_first(toy_job, s3_server):
             raytrain_jobs.submit(toy_job, address=address)
     with pytest.raises(InputError, match=r"did you mean train\.steps"):
         raytrain_jobs.submit(toy_job, "train.stepz=1", dry_run=True)
+
+
+def test_a_searchs_modules_and_the_trackers_address_go_along(tiny_job, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:9")
+    write(tmp_path / "parcel_loss.py", "def make(job): ...")
+    job = tiny_job("counting") | {"tune": {"space": {"loss.factory": {"grid": ["parcel_loss:make"]}}}}
+    result = raytrain_jobs.submit(write(tmp_path / "job.yaml", job), "run.trackers=[mlflow]", tune=True, dry_run=True)
+    assert "parcel_loss.py" in result.files
+    assert result.runtime_env["env_vars"]["MLFLOW_TRACKING_URI"] == "http://127.0.0.1:9"

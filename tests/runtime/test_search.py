@@ -1,5 +1,6 @@
 """Searches on real Ray Tune."""
 
+import errno
 import json
 import subprocess
 from pathlib import Path
@@ -35,6 +36,9 @@ class Watched(ToyTask):
 
         if step == 0:
             hook = register_optimizer_step_pre_hook(note)
+        if (full := self.folder / f"full-{self.job.name}-{step}").exists():
+            full.unlink()
+            raise OSError(errno.ENOSPC, "No space left on device")
         if (hold := self.folder / f"hold-{self.job.name}-{step}").exists():
             (self.folder / "happened-hold").touch()
             wait_for(lambda: not hold.exists())
@@ -108,7 +112,8 @@ def test_a_search_that_is_killed_continues_without_repeating_a_trial(job, tmp_pa
     job["tune"] = {"concurrency": 1, "scheduler": None, "space": {"optimizer.lr": {"grid": [0.01, 0.03]}}}
     job["run"]["checkpoint_every"] = 8
     (tmp_path / "job.yaml").write_text(dump_yaml(job))
-    (tmp_path / "hold-trial-001-10").touch()
+    (tmp_path / "hold-trial-002-10").touch()
+    (tmp_path / "full-trial-001-9").touch()  # a fault that passes
     address = ray.get_runtime_context().gcs_address
     with subprocess.Popen([*COMMAND, "tune", tmp_path / "job.yaml", f"run.address={address}"]) as driver:
         try:
@@ -118,10 +123,10 @@ def test_a_search_that_is_killed_continues_without_repeating_a_trial(job, tmp_pa
             driver.kill()
     assert all_cpus_come_back()
     assert [row["state"] for row in raytrain_jobs.runs(tmp_path / "runs").runs] == ["interrupted"]
-    (tmp_path / "hold-trial-001-10").unlink()
+    (tmp_path / "hold-trial-002-10").unlink()
     trials = raytrain_jobs.tune(tmp_path / "job.yaml").trials
-    assert (tmp_path / "starts").read_text().split() == ["trial-000", "trial-001", "trial-001", "trial-002"]
-    assert [start["step"] for start in status(trials[1]["run"])["starts"]] == [0, 8]
+    assert (tmp_path / "starts").read_text().split() == ["trial-000", *["trial-001", "trial-002"] * 2]
+    assert [[start["step"] for start in status(trial["run"])["starts"]] for trial in trials] == [[0], [0, 8], [0, 8]]
     recorded = json.loads((tmp_path / "runs/toy/search.json").read_text())["trials"][1]["curve"]
     assert [step for step, _ in recorded] == list(range(4, 37, 4))
 

@@ -133,3 +133,10 @@ def test_the_cache_follows_changes_survives_a_kill_and_is_skipped_when_the_disk_
     write(tmp_path / "data" / "é a.txt", "changed")
     assert (data_path(bucket.upload(tmp_path / "data")) / "é a.txt").read_text() == "changed"
     assert str(file) == f"s3://{bucket.name}/my data/é a.txt"
+
+
+def test_loader_processes_read_a_bucket_without_a_cache(bucket, tiny_job, tiny_data, monkeypatch):
+    monkeypatch.setattr(cache, "RESERVE_BYTES", 2**60)
+    job, remote = tiny_job("counting"), f"data.root={bucket.upload(tiny_data('counting'))}"
+    local = raytrain_jobs.train(job, "train.steps=2", "name=local").run
+    assert_same_weights(raytrain_jobs.train(job, "train.steps=2", remote, "run.loader_processes=2").run, local)

@@ -3,6 +3,7 @@
 They cannot forget a step, so they get only those that a checkpoint covers, which no restart repeats.
 """
 
+import hashlib
 import logging
 import os
 import queue
@@ -23,6 +24,7 @@ from raytrain_jobs.storage.trackers.base import Tracker
 
 log = logging.getLogger(__name__)
 _LAST_WAIT_SECONDS = 60
+_PLACES = {"mlflow": "MLFLOW_TRACKING_URI", "wandb": "WANDB_PROJECT"}
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the next checkpoint tries again
@@ -78,8 +80,10 @@ class _Sender(threading.Thread):
     def _send(self, final: int, is_last: bool) -> None:
         run = self._folder
         try:
-            if not run.exists(self._file):
-                run.write_json(self._file, {"id": uuid.uuid4().hex, "sent_through": 0})
+            # Another server gets the history from the start. Its address may hold a password.
+            place = hashlib.sha256(os.environ.get(_PLACES[self.name], "").encode()).hexdigest()[:8]
+            if not run.exists(self._file) or run.read_json(self._file)["place"] != place:
+                run.write_json(self._file, {"id": uuid.uuid4().hex, "place": place, "sent_through": 0})
             record, status = run.read_json(self._file), read_status(run)
             final = status.step if status.state == "finished" else final
             self._tracker = self._tracker or import_module(f"{__package__}.{self.name}").Remote(

@@ -1,7 +1,6 @@
 """What the values in masks mean: settled from the evidence of all masks, and then applied to each."""
 
 from collections import Counter
-from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import Literal
@@ -55,6 +54,11 @@ def _is_dense(values: list[int]) -> bool:
     return not values or (values[0] >= 0 and values[-1] < 4 * len(values) + 8)
 
 
+def _are_even(values: list[int]) -> bool:
+    gaps = [high - low for low, high in pairwise(values)]
+    return max(gaps, default=0) - min(gaps, default=0) <= 1
+
+
 def _meaning(
     config: Data, layout: Layout, count: int | None, values: list[int], pixels: Counter[int]
 ) -> Literal["index", "binary"] | list[int]:
@@ -64,9 +68,8 @@ def _meaning(
     found = f"The masks in {config.root} hold the values {name_some(values, 8)}"
     if white in values and count in (None, 2) and config.ignore != white:
         between = sum(pixels[value] for value in others)
-        has_soft_edges = (
-            len(others) >= _LEAST_EDGE_GREYS and others[-1] > _WHITE / 2 and between < _MOST_EDGE_SHARE * pixels.total()
-        )
+        is_smooth = len(others) > _MOST_LISTED_VALUES or (len(others) >= _LEAST_EDGE_GREYS and not _are_even(values))
+        has_soft_edges = is_smooth and others[-1] > _WHITE / 2 and between < _MOST_EDGE_SHARE * pixels.total()
         if white == _WHITE and (not others or has_soft_edges):
             edges = ", with greys at the edges" if others else ""
             assume(f"The masks are black and white{edges}, so 255 is the foreground and not void (data.mask_values).")
@@ -87,8 +90,7 @@ def _meaning(
         return "index"
     if len(values) > _MOST_LISTED_VALUES:
         raise InputError(f"{found}, which do not look like classes 0, 1, 2...; set data.classes or data.mask_values.")
-    gaps = [high - low for low, high in pairwise(values)]
-    if white in values and config.ignore == "auto" and max(gaps, default=0) - min(gaps, default=0) > 1:
+    if white in values and config.ignore == "auto" and not _are_even(values):
         raise InputError(
             f"{found}. If {white} is a class, set data.ignore=none; if it is void, set data.ignore={white}."
         )
@@ -116,19 +118,27 @@ def classes_of(values: np.ndarray, config: Data, layout: Layout) -> np.ndarray:
         classes = np.where(values > _WHITE, STRAY, values > _WHITE // 2)
     elif isinstance(config.mask_values, list):
         classes = np.select([values == value for value in config.mask_values], range(count), STRAY)
-    elif _is_reordered(layout.class_names, config.class_names):  # other data may list the same classes otherwise
-        order = np.array([*map(config.class_names.index, layout.class_names or []), STRAY])
+    elif _go_by_name(layout, config.class_names):
+        places = {name: place for place, name in enumerate(config.class_names)}
+        order = np.array([*(places.get(name, STRAY) for name in layout.class_names or []), STRAY])
         classes = order[values.clip(-1, len(order) - 1)]
     else:
         classes = np.where((values < 0) | (values >= count), STRAY, values)
     return np.where((values == IGNORED) | (values == config.ignore), IGNORED, classes)
 
 
-def _is_reordered(own: list[str] | None, trained: list[str]) -> bool:
-    return own is not None and own != trained[: len(own)] and set(own) <= set(trained)
+def _go_by_name(layout: Layout, trained: list[str]) -> bool:
+    """Another export may list the classes otherwise. Where masks are only numbered, a new name is a renaming."""
+    own = layout.class_names or []
+    shared = set(own[1:]) & set(trained)
+    is_moved = any(own.index(name) != trained.index(name) for name in shared)
+    return own != trained and (is_moved or bool(shared and layout.depends_on))
 
 
-def stray_fault(path: Path, strays: Iterable[int], config: Data) -> str:
+def stray_fault(path: Path, strays: list[int], config: Data, layout: Layout) -> str:
+    own = layout.class_names or []
+    if names := [own[value] for value in strays if 0 <= value < len(own)]:
+        return f"{path} has the class {name_some(names, 3)}, which data.classes lacks; add it there."
     count = len(config.class_names)
     allowed = {"index": f"0 to {count - 1}", "binary": "0 to 255"}.get(str(config.mask_values), config.mask_values)
     return (

@@ -11,7 +11,7 @@ from raytrain_jobs.engine.task import Batch
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.tasks.segmentation.classes import STRAY, classes_of, resolve_classes, stray_fault
 from raytrain_jobs.tasks.segmentation.config import Data
-from raytrain_jobs.tasks.segmentation.masks import count_values
+from raytrain_jobs.tasks.segmentation.masks import COLOUR_TABLES, count_values, palette_colours
 from raytrain_jobs.tasks.segmentation.records import Layout, Record
 from raytrain_jobs.vision.images import read_image, upright_size
 from raytrain_jobs.vision.scan import scan
@@ -21,12 +21,33 @@ Pixels = list[Counter[int]]
 
 
 def scan_masks(config: Data, layout: Layout, records: list[Record]) -> Pixels:
-    def measure(record: Record) -> list[list[int]]:
-        return count_values(_values(record, layout, upright_size(record.image)))
+    def measure(record: Record) -> list[list[list[int]]]:
+        counts = count_values(_values(record, layout, upright_size(record.image)))
+        is_plain = layout.decode is Layout.decode
+        return [counts, palette_colours(record.mask, [value for value, _ in counts]) if is_plain else []]
 
     scope = (config.root, layout.format, layout.depends_on)
-    found = scan("Reading masks", scope, records, measure, lambda record: [record.mask, record.image])
-    return [Counter(dict(counts or [])) for counts in found]
+    found = [
+        pair or [[], []]
+        for pair in scan("Reading masks", scope, records, measure, lambda record: [record.mask, record.image])
+    ]
+    _check_palettes(records, [colours for _, colours in found])
+    return [Counter(dict(counts)) for counts, _ in found]
+
+
+def _check_palettes(records: list[Record], palettes: list[list[list[int]]]) -> None:
+    """GIF writers and PNG optimisers renumber a palette, which leaves the picture and changes the classes."""
+    uses = Counter((index, colour) for palette in palettes for index, colour in palette)
+    index_of = {colour: index for (index, colour), _ in reversed(uses.most_common())}
+    if len(uses) == len({index for index, _ in uses}):  # one palette, even if it has a colour twice
+        return
+    for record, palette in zip(records, palettes, strict=True):
+        if moved := [(index, colour) for index, colour in palette if index_of[colour] != index]:
+            fault(
+                record.mask,
+                f"{record.mask} has the colour #{moved[0][1]:06x} at palette index {moved[0][0]}, and other masks at "
+                f"{index_of[moved[0][1]]}; save all with one palette, or list the colours in {COLOUR_TABLES[0]}.",
+            )
 
 
 def resolve_data(config: Data, layout: Layout, train: list[Record], val: list[Record]) -> dict[str, Pixels]:
@@ -66,7 +87,7 @@ def count_classes(config: Data, layout: Layout, records: list[Record], values: P
         with checking(record.mask):
             _refuse_jpeg(record, config)
             if strays := [value for value in counts if meaning[value] == STRAY]:
-                fault(record.mask, stray_fault(record.mask, strays, config))
+                fault(record.mask, stray_fault(record.mask, strays, config, layout))
         classes.append(Counter[int]())
         for value, count in counts.items():
             classes[-1][meaning[value]] += count
@@ -110,5 +131,5 @@ def load_record(record: Record, layout: Layout, config: Data) -> Batch:
     values = _values(record, layout, tuple(image.shape[1:]))
     classes = classes_of(values, config, layout)
     if classes.min() == STRAY:
-        raise InputError(stray_fault(record.mask, np.unique(values[classes == STRAY]).tolist(), config))
+        raise InputError(stray_fault(record.mask, np.unique(values[classes == STRAY]).tolist(), config, layout))
     return {"image": image, "mask": torch.from_numpy(classes.astype(np.int16))}

@@ -36,11 +36,23 @@ def read_mask(path: Path) -> np.ndarray:
     return values.astype(np.int32)
 
 
-def read_colours(path: Path) -> np.ndarray | None:
-    """Each pixel as 0xRRGGBB, [H, W]; None for a mask of one channel without a palette."""
+def has_colours(path: Path) -> bool:
     with opened(path) as mask:
-        if mask.mode not in ("RGB", "RGBA", "P", "PA", "CMYK"):
-            return None
+        return mask.mode in ("RGB", "RGBA", "P", "PA", "CMYK")
+
+
+def palette_colours(path: Path, values: list[int]) -> list[list[int]]:
+    """Pairs of an index and its 0xRRGGBB, for a mask with a palette."""
+    with opened(path) as mask:
+        colours = bytes(mask.getpalette() or []) if mask.mode in ("P", "PA") else b""
+    return [
+        [value, int.from_bytes(colours[3 * value : 3 * value + 3])] for value in values if 0 <= 3 * value < len(colours)
+    ]
+
+
+def read_colours(path: Path) -> np.ndarray:
+    """Each pixel as 0xRRGGBB, [H, W]."""
+    with opened(path) as mask:
         return np.asarray(ImageOps.exif_transpose(mask).convert("RGB"), np.int32) @ np.array([2**16, 2**8, 1], np.int32)
 
 

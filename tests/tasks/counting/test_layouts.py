@@ -165,3 +165,24 @@ def test_an_image_that_was_resized_after_labelling_is_named(tmp_path):
         InputError, match=r"0003\.png has the height and width \(80, 120\), but was labelled at \(40, 60\)"
     ):
         resolved("counting", tmp_path)
+
+
+def test_labelme_in_a_folder_of_nwpus_name_with_repeated_file_names(tmp_path, caplog):
+    for number in (1, 2):
+        save_image(tmp_path / f"images/s{number}/0.jpg", PIXELS)
+        shapes = [{"shape_type": "point", "points": [[5, number]]}, {"shape_type": "rectangle", "points": []}]
+        write(tmp_path / f"jsons/{number}.json", {"shapes": shapes, "imagePath": f"../images/s{number}/0.jpg"})
+    records = resolved("counting", tmp_path).records("all")
+    assert {record.name: record.points.tolist() for record in records} == {
+        "images/s1/0.jpg": [[5, 1]],
+        "images/s2/0.jpg": [[5, 2]],
+    }
+    assert "Only points count" in caplog.text
+
+
+def test_a_missing_validation_image_is_not_taken_from_train(tmp_path):
+    save_image(tmp_path / "train/1.jpg", PIXELS)
+    for split in ("train", "val"):
+        write(tmp_path / f"{split}_points.csv", "image,x,y\n1.jpg,5,5")
+    with pytest.raises(InputError, match=r"names '1\.jpg' for val, but the only such image is"):
+        resolved("counting", tmp_path)

@@ -205,7 +205,7 @@ def test_vocs_augmented_masks_leave_out_the_validation_images(tmp_path):
         for name in names:
             save_image(tmp_path / folder / f"{name}.png", np.full((2, 4), value, np.uint8))
     write(tmp_path / "ImageSets/Segmentation/train.txt", "plain")
-    write(tmp_path / "ImageSets/Segmentation/val.txt", "held")
+    write(tmp_path / "ImageSets/Segmentation/Validation.txt", "held")
     assert {name: mask[0, 0] for name, mask in masks(resolved("segmentation", tmp_path)).items()} == {
         "extra": 2,
         "plain": 1,
@@ -273,3 +273,68 @@ def test_a_videos_frames_stay_on_one_side(tmp_path, group_by, caplog):
     assert "look like frames of videos" in caplog.text
     train, val = sides(group_by=group_by)
     assert (len(train) + len(val), train & val) == (5, set())
+
+
+def test_many_evenly_spaced_greys_are_classes(tmp_path):
+    task = resolved("segmentation", pairs(tmp_path, [[0] * 100 + [round(25.5 * n) for n in range(11)]]))
+    assert masks(task)["a"][0, 100:].tolist() == list(range(11))
+
+
+@pytest.mark.parametrize(
+    ("table", "values"),
+    [
+        ("name,r,g,b\nroad,255,255,255\nground,0,0,0", [255, 0]),
+        ("id;class;B;G;R;note\n7;road;3;2;1;wet\n8;ground;0;0;0;", [(1, 2, 3), (0, 0, 0)]),
+        ("1 2 3 road\n0 0 0 ground", [0, 1]),
+    ],
+)
+def test_a_table_gives_the_classes_of_grey_colour_and_index_masks(tmp_path, table, values):
+    write(pairs(tmp_path, [values]) / "class_dict.csv", table)
+    task = resolved("segmentation", tmp_path)
+    assert (task.job.data.classes, masks(task)["a"].tolist()) == (["road", "ground"], [[0, 1]])
+
+
+def test_a_renumbered_palette_is_a_fault(tmp_path):
+    pairs(tmp_path, [[0, 1]])
+    for name, colours in (("train/a", b"\0\0\0abc"), ("train/b", b"abc\0\0\0"), ("val/c", b"\0\0\0abc")):
+        (mask := Image.frombytes("P", (2, 1), b"\0\1")).putpalette(colours)
+        save_image(tmp_path / f"masks/{name}.png", mask)
+    with pytest.raises(InputError, match=r"b\.png has the colour #616263 at palette index 0, and other masks at 1"):
+        resolved("segmentation", tmp_path)
+
+
+def test_test_folders_beside_the_plain_ones_are_not_trained_on(tmp_path):
+    for prefix, names in (("", "abc"), ("test_", "d")):
+        for name in names:
+            save_image(tmp_path / f"{prefix}images/{name}.png", BLANK)
+            save_image(tmp_path / f"{prefix}masks/{name}.png", np.eye(2, 4, dtype=np.uint8))
+    splits = resolved("segmentation", tmp_path).layout.splits
+    assert {split: [record.name for record in records] for split, records in splits.items()} == {
+        "train": list("abc"),
+        "test": ["d"],
+    }
+
+
+def test_coco_classes_go_by_name_and_each_image_is_listed_once(tmp_path, caplog):
+    for name in "abc":
+        save_image(tmp_path / f"{name}.png", BLANK)
+    images = [{"id": number, "file_name": f"{name}.png"} for number, name in enumerate("ab")]
+    shapes = [
+        {"image_id": n, "category_id": c, "segmentation": {"size": [2, 4], "counts": [2 * c, 2, 6 - 2 * c]}}
+        for n in (0, 1)
+        for c in (1, 2)
+    ]
+    content = {
+        "images": images,
+        "annotations": shapes,
+        "categories": [{"id": 1, "name": "bird"}, {"id": 2, "name": "cat"}],
+    }
+    write(tmp_path / "labels.json", content)
+    task = resolved("segmentation", tmp_path, classes=["background", "cat", "dog", "bird"])
+    assert masks(task, "all")["a.png"][0].tolist() == [0, 3, 1, 0]
+    assert "for want of labels: c.png" in caplog.text
+    with pytest.raises(InputError, match=r"has the class bird, which data\.classes lacks"):
+        resolved("segmentation", tmp_path, classes=["background", "dog", "cat"])
+    write(tmp_path / "labels.json", content | {"images": [*images, {"id": 9, "file_name": "a.png"}]})
+    with pytest.raises(InputError, match=r"a\.png is labelled twice"):
+        resolved("segmentation", tmp_path)

@@ -29,7 +29,8 @@ _MOST_TITLE_LINES = 20
 
 def read(root: Path, config: Data) -> Splits:
     found = label_files(root, config.labels, ".csv", depth=0)
-    named = [path for path in found if path.stem.lower() in SPLIT_OF_WORD]
+    named = [path for path in found if SPLIT_OF_WORD.keys() & re.findall("[a-z]+", path.stem.lower())]
+    named = named if len({split_in_path(path, root) for path in named}) == len(named) else []
     tables = found if config.labels else named or [path for path in found if path.stem.lower() == "points"] or found
     if len(tables) > 1 and not (named or config.labels):
         raise InputError(
@@ -110,7 +111,12 @@ def _header_columns(cells: list[str]) -> dict[str, int]:
 
 def _refuse_ambiguous_commas(path: Path, rows: list[tuple[int, dict[str, str]]]) -> None:
     """1,024 may be a thousand or a decimal. Only another number, such as 3,5, can tell."""
-    with_commas = [(line, row[axis]) for line, row in rows for axis in "xy" if "," in row[axis]]
+    with_commas = [
+        (line, row[axis])
+        for line, row in rows
+        for axis in "xy"
+        if "," in row[axis] and not re.search(r",.*\.", row[axis])
+    ]
     if with_commas and all(re.fullmatch(r"-?[1-9]\d?,\d{3}", text) for _, text in with_commas):
         line, text = with_commas[0]
         raise InputError(

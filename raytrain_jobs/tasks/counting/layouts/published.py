@@ -13,6 +13,7 @@ from raytrain_jobs.engine.findings import fault, warn
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.storage.data_paths import entries
 from raytrain_jobs.tasks.counting.config import Data
+from raytrain_jobs.tasks.counting.layouts.tools import has_shapes
 from raytrain_jobs.tasks.counting.records import Record, Splits, as_points
 from raytrain_jobs.vision.images import IMAGE_SUFFIXES, by_stem, find_images
 from raytrain_jobs.vision.layouts import SPLIT_SPELLINGS, child, split_folders, subfolders
@@ -43,6 +44,8 @@ def read_qnrf(root: Path, config: Data) -> Splits:
 def read_nwpu(root: Path, config: Data) -> Splits:
     folders = [path for path in subfolders(root) if path.name.lower().startswith("images")]
     if not folders or not (labels := child(root, "mats", "jsons")):
+        return {}
+    if any(map(has_shapes, entries(labels)[:1])):  # LabelMe's files, in a folder of the same name
         return {}
     images = {name: path for folder in folders for name, path in _images_in(folder).items()}
     pattern, read = ("{}.mat", _annotated_points) if labels.name.lower() == "mats" else ("{}.json", _json_points)

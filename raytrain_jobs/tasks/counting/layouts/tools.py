@@ -31,6 +31,7 @@ class _Labelled(NamedTuple):
     size: tuple[int, int] | None
     shapes: list[tuple[str, np.ndarray]]
     """Each has a category and points."""
+    has_other_shapes: bool = False
 
 
 def read_cvat(root: Path, config: Data) -> Splits:
@@ -46,6 +47,7 @@ def read_cvat(root: Path, config: Data) -> Splits:
             split = SPLIT_OF_WORD.get(element.get("subset", "").lower()) or split_in_path(path, root)
             with checking(path):
                 image = finder.find(element.get("name", ""), split, str(path))
+                others = any(shape.tag in ("box", "ellipse", "polygon") for shape in element)
                 try:  # only the image's own children: a skeleton's points are joints
                     shapes = [
                         (
@@ -54,7 +56,9 @@ def read_cvat(root: Path, config: Data) -> Splits:
                         )
                         for shape in element.findall("points")
                     ]
-                    found.append(_Labelled(split, image, _size(element.get("height"), element.get("width")), shapes))
+                    found.append(
+                        _Labelled(split, image, _size(element.get("height"), element.get("width")), shapes, others)
+                    )
                 except _MALFORMED as error:
                     raise InputError(
                         f"{path} has points for {image.name} that are not x,y;x,y ({error}); correct them."
@@ -73,7 +77,7 @@ def _parse_xml(path: Path) -> Element:
 
 def read_labelme(root: Path, config: Data) -> Splits:
     paths = [path for path in files_below(root) if path.suffix.lower() == ".json"]
-    if config.labels or not any(map(_has_shapes, paths[:_SHAPES_LOOKED_FOR_IN])):
+    if config.labels or not any(map(has_shapes, paths[:_SHAPES_LOOKED_FOR_IN])):
         return {}
     finder = ImageFinder(root)
     beside = {stem_below(image, root): image for image in finder.images}
@@ -83,11 +87,19 @@ def read_labelme(root: Path, config: Data) -> Splits:
         if not isinstance(content, dict) or "shapes" not in content:
             return None
         try:  # a renamed pair of files still holds the old name
-            name = PureWindowsPath(content.get("imagePath") or path.stem).name
+            name = "/".join(
+                part for part in PureWindowsPath(content.get("imagePath") or path.stem).parts if part != ".."
+            )
             image = beside.get(stem_below(path, root)) or finder.find(name, split, str(path))
             points = [shape for shape in content["shapes"] if shape.get("shape_type") in ("point", "points")]
             shapes = [(str(shape.get("label", "")), as_points(shape["points"])) for shape in points]
-            return _Labelled(split, image, _size(content.get("imageHeight"), content.get("imageWidth")), shapes)
+            return _Labelled(
+                split,
+                image,
+                _size(content.get("imageHeight"), content.get("imageWidth")),
+                shapes,
+                len(points) < len(content["shapes"]),
+            )
         except _MALFORMED as error:
             raise InputError(f"{path} is not in LabelMe's format ({error!r}); save it again.") from error
 
@@ -96,7 +108,7 @@ def read_labelme(root: Path, config: Data) -> Splits:
     )
 
 
-def _has_shapes(path: Path) -> bool:
+def has_shapes(path: Path) -> bool:
     with path.open("rb") as file:
         return b'"shapes"' in file.read(2**16).replace(b"\0", b"")
 
@@ -134,7 +146,9 @@ def _size(height: Any, width: Any) -> tuple[int, int] | None:
 def _splits(found: Iterable[_Labelled], images: list[Path], root: Path, config: Data) -> Splits:
     records: dict[str, dict[Path, Record]] = defaultdict(dict)
     counts = Counter[str]()
-    for split, image, size, shapes in found:
+    uncounted = []
+    for split, image, size, shapes, has_other_shapes in found:
+        uncounted += [image] if has_other_shapes else []
         for category, points in shapes:
             counts[category] += len(points)
         chosen = [points for category, points in shapes if config.categories is None or category in config.categories]
@@ -146,6 +160,7 @@ def _splits(found: Iterable[_Labelled], images: list[Path], root: Path, config: 
         raise InputError(f"data.categories has {category!r}, and the labels have {seen}; choose from those.")
     if len(counts) > 1 and config.categories is None:
         assume(f"All categories count: {seen}. data.categories chooses among them.")
+    warn("Only points count, and these also have boxes or other shapes", uncounted)
     warn("Left out, for want of labels", [image for image in images if not any(image in of for of in records.values())])
     return {
         split: sorted(of_split.values(), key=lambda record: record.name) for split, of_split in records.items()

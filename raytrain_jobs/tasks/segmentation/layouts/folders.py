@@ -41,14 +41,16 @@ def paired_splits(root: Path) -> dict[str, list[Record]]:
         images, masks = _images_and_masks(named)
         if images or (masks and plain):
             found[split] = (images or plain, masks)
-    if not any(masks for _, masks in found.values()):  # images/train, or no splits
-        images, masks = _images_and_masks(subfolders(root))
-        if not (images and masks and find_images(masks)):
-            return {}
-        below = split_folders(masks)
-        found = {split: (path, below.get(split)) for split, path in split_folders(images).items()} or {
-            "train": (images, masks)
-        }
+    if not any(masks for _, masks in found.values()):
+        found = {}
+    if "train" not in found:  # images/train, or no splits
+        others = [path for path in subfolders(root) if not any(_names_split(path, split, root) for split in found)]
+        images, masks = _images_and_masks(others)
+        if images and masks and find_images(masks):
+            below = split_folders(masks)
+            found |= {split: (path, below.get(split)) for split, path in split_folders(images).items()} or {
+                "train": (images, masks)
+            }
     for split, (images, masks) in found.items():
         if not masks and split != "test":
             raise InputError(f"{images} has no folder of masks to go with it; add one, named masks.")

@@ -2,7 +2,9 @@
 
 import csv
 import re
+from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +13,14 @@ from raytrain_jobs.config.text import read_json, read_text
 from raytrain_jobs.engine.findings import assume
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.tasks.segmentation.config import Data
-from raytrain_jobs.tasks.segmentation.masks import COLOUR_TABLES, IGNORED, read_colours, read_mask
+from raytrain_jobs.tasks.segmentation.masks import COLOUR_TABLES, IGNORED, has_colours, read_colours, read_mask
 from raytrain_jobs.tasks.segmentation.records import Layout, Record
 from raytrain_jobs.vision.layouts import child
 
 Colour = tuple[int, int, int]
 _MOST_BYTES = 2**24
 _VOID = ("void", "ignore", "__ignore__", "unlabeled", "unlabelled")
+_TITLES = (("r", "red"), ("g", "green"), ("b", "blue"), ("name", "class_name", "label", "class"))
 _NUMBER = r"\"?(\d{1,3})(?:[.,]0+(?![\d.]|,\d))?\"?"
 _RGB = rf"{_NUMBER}[\s,;|]+{_NUMBER}[\s,;|]+{_NUMBER}"
 _COLOUR_FIRST = re.compile(rf"{_RGB}[\s,;|]+(?P<name>.*[^\s,;|])[\s,;|]*")
@@ -39,9 +42,9 @@ def with_table(layout: Layout, root: Path, config: Data) -> Layout:
 
 
 def read_colour_table(path: Path) -> dict[Colour, str]:
-    """Lines of `R G B name`, `name,r,g,b` or CVAT's `name:r,g,b::`. A title and a header may come first."""
+    """Columns by a header, or else lines of `R G B name`, `name,r,g,b` or CVAT's `name:r,g,b::`."""
     table: dict[Colour, str] = {}
-    for number, line in enumerate(read_text(path, _MOST_BYTES).split("\n"), start=1):
+    for number, line in enumerate(_in_plain_order(read_text(path, _MOST_BYTES).split("\n")), start=1):
         line = line.strip()[:300]
         match = None if line.startswith("#") else _COLOUR_FIRST.fullmatch(line) or _NAME_FIRST.fullmatch(line)
         if match is None:
@@ -58,6 +61,30 @@ def read_colour_table(path: Path) -> dict[Colour, str]:
     return table
 
 
+def _in_plain_order(lines: list[str]) -> list[str]:
+    """Below a header, a row becomes `R G B name`, whatever its columns and their order."""
+    for (number, line), delimiter in product(enumerate(lines[:20]), ",;\t|"):
+        titles = [cell.strip(' "#').lower() for cell in line.split(delimiter)]
+        found = [next((titles.index(word) for word in words if word in titles), None) for words in _TITLES]
+        if None not in found:
+            rows = (
+                next(csv.reader([row[:1000]], delimiter=delimiter, skipinitialspace=True), [])
+                for row in lines[number + 1 :]
+            )
+            return [""] * (number + 1) + [
+                " ".join(row[i].strip() for i in found if i is not None and i < len(row)) for row in rows
+            ]
+    return lines
+
+
+def _are_indices(layout: Layout, table: dict[Colour, str]) -> bool:
+    """Whether a mask of one channel counts the table's lines. Else its greys are colours like any other."""
+    records = [record for records in layout.splits.values() for record in records][:20]
+    with suppress(InputError):  # the scan names the file
+        return any(len(set(colour)) > 1 for colour in table) and not any(has_colours(record.mask) for record in records)
+    return False
+
+
 def _with_colours(layout: Layout, path: Path, config: Data) -> Layout:
     table = read_colour_table(path)
     names = list(dict.fromkeys(table.values()))
@@ -71,12 +98,13 @@ def _with_colours(layout: Layout, path: Path, config: Data) -> Layout:
         for (red, green, blue), name in table.items()
     }
 
+    are_indices = _are_indices(layout, table)
+
     def decode(record: Record) -> np.ndarray:
-        packed = read_colours(record.mask)
-        if packed is None:  # one channel: its values count the table's lines
+        if are_indices and not has_colours(record.mask):
             lookup = np.array([*classes.values(), *range(len(classes), 2**16)], np.int32)
             return lookup[read_mask(record.mask).clip(0, 2**16 - 1)]
-        present, places = np.unique(packed, return_inverse=True)
+        present, places = np.unique(read_colours(record.mask), return_inverse=True)
         unknown = [tuple(colour.to_bytes(3)) for colour in present.tolist() if colour not in classes]
         if unknown and config.unknown_colors == "refuse":
             raise InputError(
@@ -85,4 +113,4 @@ def _with_colours(layout: Layout, path: Path, config: Data) -> Layout:
             )
         return np.array([classes.get(colour, IGNORED) for colour in present.tolist()], np.int32)[places]
 
-    return replace(layout, class_names=names, decode=decode, depends_on=(classes, config.unknown_colors))
+    return replace(layout, class_names=names, decode=decode, depends_on=(classes, config.unknown_colors, are_indices))

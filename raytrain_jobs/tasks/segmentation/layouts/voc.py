@@ -4,7 +4,7 @@ import unicodedata
 from pathlib import Path, PureWindowsPath
 
 from raytrain_jobs.config.text import read_text
-from raytrain_jobs.engine.findings import assume, fault
+from raytrain_jobs.engine.findings import assume, fault, warn
 from raytrain_jobs.errors import name_some
 from raytrain_jobs.tasks.segmentation.config import Data
 from raytrain_jobs.tasks.segmentation.layouts.folders import join
@@ -31,7 +31,9 @@ def read(root: Path, config: Data) -> Layout | None:
     for folder in filter(None, (augmented, plain)):  # VOC's own masks are the finer ones
         masks |= by_stem(find_images(folder), folder)
     folder_of_lists = child(child(root, "ImageSets"), "Segmentation")
-    lists = {split: child(folder_of_lists, f"{split}.txt") for split in SPLIT_SPELLINGS}
+    lists = {
+        split: child(folder_of_lists, *(f"{word}.txt" for word in words)) for split, words in SPLIT_SPELLINGS.items()
+    }
     listed = {split: _listed_names(path, images) for split, path in lists.items() if path}
     if augmented:
         lists["train"] = child(folder_of_lists, "train_aug.txt", "trainaug.txt", "aug.txt")
@@ -51,6 +53,8 @@ def read(root: Path, config: Data) -> Layout | None:
                 "add the files or remove the lines.",
             )
         splits[split] = [Record(name, images[name], masks[name]) for name in wanted if name in images and name in masks]
+    used = {record.name for records in splits.values() for record in records}
+    warn("Left out, as no list names them", [masks[name] for name in sorted((masks.keys() & images.keys()) - used)])
     return with_table(Layout(splits, VOC_CLASSES.split()), root, config)
 
 
