@@ -45,8 +45,8 @@ def step_times(job: dict) -> list[float]:
 
 
 def samples_per_second(job: dict, last: int = -1) -> float:
-    times = step_times(job)[WARM_UP : last + 1 or None]
-    return job["train"]["batch_size"] * (len(times) - 1) / (times[-1] - times[0])
+    """From the median step."""
+    return job["train"]["batch_size"] / float(np.median(np.diff(step_times(job)[WARM_UP : last + 1 or None])))
 
 
 class _Timed:

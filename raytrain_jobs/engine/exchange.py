@@ -75,37 +75,50 @@ class OrderedExchange(Exchange):
         super().__init__(parameters, worker, micro_batches)
         self.module = module
         self.loss_weight = 1 / micro_batches
-        self._sizes = [parameter.numel() for parameter in parameters]
-        self._value_count = 0
+        self._size = sum(parameter.numel() for parameter in parameters)
+        workers = worker.world_size
+        # Rank 0's micro-batches come first, so it can add as it goes, and sends one row.
+        self._row_counts = [1] + [len(share(micro_batches, rank, workers)) for rank in range(1, workers)]
+        self._added = self._value_count = 0
+        self._buffers: dict[object, Tensor] = {}
+
+    def _buffer(self, name: object, length: int) -> Tensor:
+        """Kept between steps, since fresh memory of this size costs as much as the additions."""
+        if name not in self._buffers:
+            self._buffers[name] = self._parameters[0].new_zeros(length)
+        return self._buffers[name]
+
+    def _views(self, row: Tensor) -> list[Tensor]:
+        """The row's part for each parameter, in that parameter's memory layout."""
+        parts = row[: self._size].split([parameter.numel() for parameter in self._parameters])
+        return [part.as_strided(p.shape, p.stride()) for part, p in zip(parts, self._parameters, strict=True)]
 
     def add(self, values: Tensor) -> None:
-        self._value_count = len(values)
-        padding = values.new_zeros(-(sum(self._sizes) + len(values)) % self._worker.world_size)
-        row = torch.cat([*(gradient.reshape(-1) for gradient in self._gradients()), values, padding])
+        self._value_count, adds = len(values), self._worker.rank == 0 and self._added > 0
+        if not adds:
+            length = self._size + len(values)
+            self._rows.append(self._buffer(self._added, length + -length % self._worker.world_size))
+        targets = [*self._views(self._rows[-1]), self._rows[-1][self._size : self._size + len(values)]]
+        (torch._foreach_add_ if adds else torch._foreach_copy_)(targets, [*self._gradients(), values])
         for parameter in self._parameters:
             parameter.grad = None
-        if self._worker.rank == 0 and self._rows:
-            self._rows[0] += row  # rank 0's micro-batches come first, so it can add as it goes
-        else:
-            self._rows.append(row)
+        self._added += 1
 
     def finish(self) -> Tensor:
         total = self._rows[0] if self._worker.world_size == 1 else self._add_across_workers()
-        self._rows = []
-        *gradients, values = total[: sum(self._sizes) + self._value_count].split([*self._sizes, self._value_count])
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
-        return values.clone()
+        self._rows, self._added = [], 0
+        for parameter, gradient in zip(self._parameters, self._views(total), strict=True):
+            parameter.grad = gradient
+        return total[self._size : self._size + self._value_count].clone()
 
     def _add_across_workers(self) -> Tensor:
-        workers = self._worker.world_size
-        row_counts = [1] + [len(share(self._micro_batches, rank, workers)) for rank in range(1, workers)]
-        outgoing = torch.stack([row.view(workers, -1) for row in self._rows], dim=1).flatten(0, 1)
-        incoming = outgoing.new_empty(sum(row_counts), outgoing.shape[1])
-        dist.all_to_all_single(incoming, outgoing, row_counts, [len(self._rows)] * workers)
+        workers, total = self._worker.world_size, self._rows[0]
+        slices = [row.view(workers, -1) for row in self._rows]
+        outgoing = slices[0] if len(slices) == 1 else torch.stack(slices, dim=1).flatten(0, 1)
+        incoming = self._buffer("incoming", sum(self._row_counts) * outgoing.shape[1]).view(-1, outgoing.shape[1])
+        dist.all_to_all_single(incoming, outgoing, self._row_counts, [len(slices)] * workers)
         own_slice = incoming[0]
         for row in incoming[1:]:
             own_slice += row
-        total = self._rows[0]
         dist.all_gather(list(total.view(workers, -1)), own_slice)
         return total

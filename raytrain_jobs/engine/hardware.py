@@ -1,5 +1,6 @@
 """What depends on the machine: the device, precision, threads and memory."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -17,6 +18,8 @@ from raytrain_jobs.errors import InputError
 from raytrain_jobs.version import __version__
 
 AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD: while training, and where glibc settles by itself.
+_MALLOC_OPTIONS = {-1: (2**31 - 1, 2**26), -2: (2**26, 2**17), -3: (2**25, 2**25)}
 
 
 def local_cores() -> int:
@@ -84,10 +87,12 @@ def deterministic_kernels(tell: Callable[[str], None]) -> Iterator[None]:
 
     torch.use_deterministic_algorithms(True, warn_only=True)
     warnings.showwarning = show_or_tell
+    filling: Any = torch.utils.deterministic
+    was_filling, filling.fill_uninitialized_memory = filling.fill_uninitialized_memory, False  # 5% of a step
     try:
         yield
     finally:
-        warnings.showwarning = show
+        warnings.showwarning, filling.fill_uninitialized_memory = show, was_filling
         torch.use_deterministic_algorithms(was_on, warn_only=was_warn_only)
 
 
@@ -102,3 +107,20 @@ def fast_gpu_kernels(exact: bool) -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision(precision)
         torch.backends.cudnn.benchmark = benchmark
+
+
+@contextmanager
+def kept_memory() -> Iterator[None]:
+    """glibc hands each step's activations back to the system, and the next step pays for every page again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for option, (kept, _) in _MALLOC_OPTIONS.items():
+        libc.mallopt(option, kept)
+    try:
+        yield
+    finally:
+        for option, (_, usual) in _MALLOC_OPTIONS.items():
+            libc.mallopt(option, usual)
+        libc.malloc_trim(0)

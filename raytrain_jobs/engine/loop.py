@@ -10,7 +10,7 @@ from pathlib import Path
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.evaluation import gather_totals, validate
 from raytrain_jobs.engine.events import Notice, Saved, Started
-from raytrain_jobs.engine.hardware import deterministic_kernels, fast_gpu_kernels, torch_threads
+from raytrain_jobs.engine.hardware import deterministic_kernels, fast_gpu_kernels, kept_memory, torch_threads
 from raytrain_jobs.engine.journal import WINDOW_STEPS, Journal
 from raytrain_jobs.engine.loader import load_micro_batches
 from raytrain_jobs.engine.norm import start_training_mode
@@ -38,6 +38,8 @@ def train(task: Task, worker: Worker, run: RunFolder) -> None:
     with ExitStack() as stack:
         stack.enter_context(restored_generators(worker.device))
         stack.enter_context(torch_threads(settle_hardware(task, worker, run)))
+        if worker.device.type == "cpu":
+            stack.enter_context(kept_memory())
         if task.job.train.exact:
             stack.enter_context(deterministic_kernels(lambda text: worker.emit(Notice(text))))
         loop = _Loop(task, worker, run)
