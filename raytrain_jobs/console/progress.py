@@ -4,15 +4,15 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Sized
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from rich.console import Console, Group
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
 from raytrain_jobs.console.counting import Counting
+from raytrain_jobs.console.live import LiveDisplay
 from raytrain_jobs.console.tables import named_numbers, print_table, printable
 from raytrain_jobs.engine.events import Event, Notice, Saved, Started, Stepped, Validated
 
@@ -20,22 +20,9 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_LINES = 10
 
 
-class TrainingDisplay:
-    def __init__(self, console: Console) -> None:
-        self._console = console
-        self._live = Live(
-            Text("Starting..."), console=console, transient=True, redirect_stdout=False, redirect_stderr=False
-        )
-        self._total_steps = 0
-        self._printed_at = -math.inf
-
-    def __enter__(self) -> Self:
-        if self._console.is_terminal:
-            self._live.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._live.stop()
+class TrainingDisplay(LiveDisplay):
+    _total_steps = 0
+    _printed_at = -math.inf
 
     def show(self, event: Event) -> None:
         match event:

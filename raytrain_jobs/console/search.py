@@ -1,26 +1,16 @@
 """Draws a search: a live table of trials on a terminal, and plain lines elsewhere."""
 
-from typing import Self
-
 from rich.console import Console
-from rich.live import Live
 
+from raytrain_jobs.console.live import LiveDisplay
 from raytrain_jobs.console.tables import as_table, named_numbers, printable
 from raytrain_jobs.storage.search import Search, Trial
 
 
-class SearchDisplay:
+class SearchDisplay(LiveDisplay):
     def __init__(self, console: Console, search: Search) -> None:
-        self._console, self._search = console, search
-        self._live = Live(console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
-
-    def __enter__(self) -> Self:
-        if self._console.is_terminal:
-            self._live.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._live.stop()
+        super().__init__(console)
+        self._search = search
 
     def show(self, trial: Trial) -> None:
         search = self._search

@@ -3,11 +3,11 @@
 import math
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.status import FORMAT, require_known_format
+from raytrain_jobs.storage.status import FORMAT, read_record
 
 SEARCH_FILE = "search.json"
 TRIALS = "trials"
@@ -63,13 +63,7 @@ class Search(BaseModel):
 
 
 def read_search(folder: RunFolder) -> Search:
-    values = folder.read_json(SEARCH_FILE)
-    if isinstance(values, dict) and isinstance(values.get("format"), int):
-        require_known_format(values["format"], folder.path(SEARCH_FILE))
-    try:
-        return Search.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"{folder.path(SEARCH_FILE)} is damaged; restore it, or use --fresh.") from error
+    return read_record(folder, SEARCH_FILE, Search)
 
 
 def write_search(folder: RunFolder, search: Search) -> None:

@@ -1,12 +1,13 @@
 """run.json: the folder's format version, the run's state and its scores."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.folder import RunFolder
 
+Record = TypeVar("Record", bound=BaseModel)
 FORMAT = 1
 STATUS_FILE = "run.json"
 
@@ -46,16 +47,20 @@ def require_known_format(version: int, path: str) -> None:
         raise InputError(f"{path} has format {version}, newer than this release's {FORMAT}; upgrade raytrain-jobs.")
 
 
-def read_status(run: RunFolder) -> Status:
-    values = run.read_json(STATUS_FILE)
+def read_record(folder: RunFolder, name: str, kind: type[Record]) -> Record:
+    values = folder.read_json(name)
     if isinstance(values, dict) and isinstance(values.get("format"), int):
-        require_known_format(values["format"], run.path(STATUS_FILE))
+        require_known_format(values["format"], folder.path(name))
     try:
-        return Status.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
         raise InputError(
-            f"{run.path(STATUS_FILE)} is not the status of a run; choose another name, or use --fresh."
+            f"{folder.path(name)} is not the status of a run; choose another name, or use --fresh."
         ) from error
+
+
+def read_status(run: RunFolder) -> Status:
+    return read_record(run, STATUS_FILE, Status)
 
 
 def write_status(run: RunFolder, status: Status) -> None:
