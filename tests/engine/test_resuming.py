@@ -50,7 +50,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one(toy_job, stops, optimizer):
     resumed = raytrain_jobs.train(toy_job, *overrides).run
     assert_same_weights(resumed, unbroken)
     assert len(weights(resumed)["table"]) == 4
-    assert status(resumed) == status(unbroken)
+    assert status(resumed) == status(unbroken) | {"starts": [{"step": step, "workers": 1} for step in (0, *stops)]}
     assert learning_history(resumed) == learning_history(unbroken)
 
 
