@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test format bench docs
+.PHONY: install demo test test-slow format bench docs
 
 install: $(INSTALLED)
 
@@ -19,7 +19,12 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder --durations 10
+	$(BIN)/pytest -m 'cluster and not slow'
+	$(BIN)/pytest -m 'not cluster' --numprocesses 2 --dist loadfile
+
+# More faults on real Ray. With them, `make test` would take half an hour on two cores.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only --quiet .

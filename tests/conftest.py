@@ -112,10 +112,7 @@ def trained(tiny_data, tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests run in parallel. Those that share a cluster stay in one process, and the others go by file."""
+    """Several clusters at once would starve each other, so `make test` runs their tests one by one."""
     for item in items:
-        group = "ray" if "ray_cluster" in item.fixturenames else item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group(group))
-    items.sort(
-        key=lambda item: "ray_cluster" not in item.fixturenames and "cluster" not in item.path.name
-    )  # the longest first
+        if "ray_cluster" in item.fixturenames or "cluster" in item.path.name:
+            item.add_marker(pytest.mark.cluster)

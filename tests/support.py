@@ -208,3 +208,7 @@ def mutations(content, count, seed=0):
                 content[:other] + content[place:],
             ]
         )
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)

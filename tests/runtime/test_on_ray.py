@@ -22,6 +22,7 @@ from tests.support import (
     checkpoints,
     history,
     needs_no_gpu,
+    slow,
     status,
     train_until,
     wait_for,
@@ -31,7 +32,7 @@ from tests.toy import happened, plan_faults
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
-@pytest.mark.parametrize(("name", "workers"), [("counting", 1), ("rendering", 2), ("segmentation", 3)])
+@pytest.mark.parametrize(("name", "workers"), [slow("counting", 1), ("rendering", 2), slow("segmentation", 3)])
 def test_exact_mode_continues_an_in_process_run_to_the_same_bits(tiny_job, name, workers):
     unbroken = raytrain_jobs.train(tiny_job(name), "train.exact=true", "name=unbroken")
     train_until(2, tiny_job(name), "train.exact=true")
@@ -54,6 +55,7 @@ def test_killed_workers_restart_by_themselves_also_during_a_save(toy_job, capsys
     assert [int(path.name.split("-")[1]) for path in checkpoints(run)] == [8, 12]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_damaged_ray_index_does_no_harm(toy_job, tmp_path, capsys):
     overrides = ("train.steps=400", "train.exact=true", "train.validate_every=400")
     unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
@@ -88,6 +90,7 @@ def test_a_fault_of_the_job_is_shown_once_and_not_retried(toy_job, tmp_path, cap
     assert len((tmp_path / "happened-raise-3").read_text().split()) == 1
 
 
+@pytest.mark.slow
 def test_a_stuck_worker_is_named(toy_job, monkeypatch, tmp_path):
     plan_faults(toy_job, ("hang", 3, 1))
     # The time limit also covers starting the workers, so the test lets time fly only once one hangs.
@@ -112,6 +115,7 @@ def test_what_the_cluster_can_never_give_is_refused_at_once(toy_job, overrides, 
         raytrain_jobs.train(toy_job, "train.micro_batch_size=2", *overrides)
 
 
+@pytest.mark.slow
 def test_machines_that_an_autoscaler_could_add_are_waited_for_visibly(toy_job, monkeypatch, capsys):
     config = ClusterConfig(node_group_configs=[NodeGroupConfig(name="large", resources={"CPU": 16}, max_count=2)])
     monkeypatch.setattr(ray_resources.cluster_state, "get_cluster_config", lambda: config)
@@ -121,6 +125,7 @@ def test_machines_that_an_autoscaler_could_add_are_waited_for_visibly(toy_job, m
     assert "Waiting for the cluster to give 2 workers" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_drill_exits_1_for_unseeded_random_numbers(toy_job, tmp_path, capsys):
     (tmp_path / "job.yaml").write_text(dump_yaml(toy_job))
     with pytest.raises(SystemExit, match="1"):
@@ -128,6 +133,7 @@ def test_the_drill_exits_1_for_unseeded_random_numbers(toy_job, tmp_path, capsys
     assert "The weights differ: body.0.weight" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_drill_passes_a_task_whose_module_lies_beside_its_job_file(tiny_job, tmp_path):
     shutil.copy(REPOSITORY / "jobs/custom/classify.py", tmp_path / "beside.py")
     (tmp_path / "job.yaml").write_text(dump_yaml(tiny_job("custom") | {"task": "beside:Classify"}))

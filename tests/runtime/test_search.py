@@ -131,6 +131,7 @@ def test_a_search_that_is_killed_continues_without_repeating_a_trial(job, tmp_pa
     assert [step for step, _ in recorded] == list(range(4, 37, 4))
 
 
+@pytest.mark.slow
 def test_a_search_whose_trials_all_fail_says_why(job):
     job["tune"] = {"concurrency": 1, "space": {"optimizer.lr": {"grid": [0.01]}}}
     with pytest.raises(RunError, match=r"(?s)Every trial failed.*2 of 2: 10 steps in a row were skipped"):

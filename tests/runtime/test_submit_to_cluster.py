@@ -95,6 +95,7 @@ def test_a_job_in_a_bucket_is_stopped_submitted_again_and_evaluated(
     )
 
 
+@pytest.mark.slow
 def test_a_search_of_a_users_own_task_is_submitted_to_a_bucket(cluster, bucket, tiny_data):
     small = ("model={backbone: test_resnet, pretrained: false}", "data.size=32", "train={steps: 4, batch_size: 8}")
     remote = (f"data.root={bucket.upload(tiny_data('custom'))}", f"run.storage={bucket.uri}")
@@ -115,6 +116,7 @@ def test_a_search_of_a_users_own_task_is_submitted_to_a_bucket(cluster, bucket, 
     assert raytrain_jobs.eval(result.run).samples == 8
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_on_the_cluster_ends_with_its_status(cluster, toy_job):
     with pytest.raises(InputError, match=r"failed on the cluster: data\.root is /no/such/data, which is not a folder"):
         raytrain_jobs.submit(toy_job, "data.root=/no/such/data", address=cluster["jobs"])

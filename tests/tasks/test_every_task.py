@@ -10,7 +10,7 @@ from ray.train.torch import TorchTrainer
 
 import raytrain_jobs
 from raytrain_jobs.tasks.segmentation.demo import baseline as segmentation_baseline
-from tests.support import REPOSITORY, TASKS, TINY_JOBS, assert_same_weights, history, status, train_until
+from tests.support import REPOSITORY, TASKS, TINY_JOBS, assert_same_weights, history, slow, status, train_until
 
 LEARNED = {
     "custom": (40, lambda metrics, data: metrics["accuracy"] == 1),
@@ -55,7 +55,7 @@ def test_mixed_precision_starts_from_the_loss_of_float32(tiny_job, name, precisi
     assert half == pytest.approx({step: full[step] for step in half}, rel=0.05)
 
 
-@pytest.mark.parametrize("name", [*TASKS, "custom"])
+@pytest.mark.parametrize("name", [*TASKS, slow("custom")])
 def test_it_runs_under_a_bare_torch_trainer(ray_cluster, tiny_job, tmp_path, name):
     job = {key: value for key, value in tiny_job(name).items() if key not in ("name", "run")}
     if name in TASKS:
