@@ -15,7 +15,7 @@ import pytest
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.config.yaml import dump_yaml
-from tests.support import COMMAND, assert_same_weights, clean_environment, slow, wait_for
+from tests.support import COMMAND, assert_same_weights, clean_environment, wait_for
 from tests.toy import happened, plan_faults
 
 
@@ -49,7 +49,8 @@ def test_the_demo_learns_on_two_workers_without_leaving_the_machine(tmp_path):
     assert not list(home.iterdir())
 
 
-@pytest.mark.parametrize(("number", "continues_from"), [slow(signal.SIGKILL, 6), (signal.SIGTERM, 8)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "continues_from"), [(signal.SIGKILL, 6), (signal.SIGTERM, 8)])
 def test_a_signalled_driver_leaves_nothing_running_and_its_run_continues(
     toy_job, tmp_path, capsys, number, continues_from
 ):

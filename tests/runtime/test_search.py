@@ -99,6 +99,7 @@ def test_optuna_draws_the_rates_that_the_optimiser_has(job, tmp_path):
     assert {trial["state"] for trial in trials} <= {"finished", "stopped"}
 
 
+@pytest.mark.slow
 def test_trials_of_two_workers_run_and_a_stopped_one_frees_them(job, tmp_path):
     job["tune"] = {"space": {"optimizer.lr": {"grid": [1e-7]}}}
     (tmp_path / "hold-trial-001-20").touch()  # it cannot end by itself
@@ -138,6 +139,7 @@ def test_a_search_whose_trials_all_fail_says_why(job):
         raytrain_jobs.tune(job, f"data.poisoned={list(range(40))}", "train.validate_every=18")
 
 
+@pytest.mark.slow
 def test_predict_spreads_a_folder_over_workers_with_the_same_outputs(trained, tiny_data, tmp_path):
     def outputs(workers):
         out = tmp_path / str(workers)

@@ -338,3 +338,8 @@ def test_coco_classes_go_by_name_and_each_image_is_listed_once(tmp_path, caplog)
     write(tmp_path / "labels.json", content | {"images": [*images, {"id": 9, "file_name": "a.png"}]})
     with pytest.raises(InputError, match=r"a\.png is labelled twice"):
         resolved("segmentation", tmp_path)
+
+
+def test_a_spreadsheet_error_in_a_colour_table_is_no_comment(tmp_path):
+    with pytest.raises(InputError, match="line 2, is not a name and a colour"):
+        read_colour_table(write(tmp_path / "table", "name,r,g,b\nsky,#REF!,0,0\na,1,1,1\nb,2,2,2"))

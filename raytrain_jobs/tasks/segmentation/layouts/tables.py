@@ -46,13 +46,14 @@ def read_colour_table(path: Path) -> dict[Colour, str]:
     table: dict[Colour, str] = {}
     for number, line in enumerate(_in_plain_order(read_text(path, _MOST_BYTES).split("\n")), start=1):
         line = line.strip()[:300]
-        match = None if line.startswith("#") else _COLOUR_FIRST.fullmatch(line) or _NAME_FIRST.fullmatch(line)
+        is_comment = line.startswith("#") and not re.match(r"#[A-Z/0]+[!?A] ", line)  # not a spreadsheet's #REF!
+        match = None if is_comment else _COLOUR_FIRST.fullmatch(line) or _NAME_FIRST.fullmatch(line)
         if match is None:
             is_row = table or len(re.findall(r"(?<![\w-])\d+(?![\w-])", line)) > 1
-            if is_row and line.strip(',;|\t "') and not line.startswith("#"):
+            if is_row and line.strip(',;|\t "') and not is_comment:
                 raise InputError(f"{path}, line {number}, is not a name and a colour; write it as `R G B name`.")
             continue
-        name = next(csv.reader([match["name"]], delimiter="\0"))[0].strip()
+        name = next(csv.reader([match["name"]], delimiter="\t"))[0].strip()
         red, green, blue = map(int, match.groups()[:3] if match.re is _COLOUR_FIRST else match.groups()[1:])
         if max(red, green, blue) > 255 or table.setdefault((red, green, blue), name) != name:
             raise InputError(f"{path}, line {number}, has a colour that is taken or beyond 255; correct it.")
