@@ -22,7 +22,7 @@ from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.tables import csv_bytes
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.vision.camera_task import CameraTask
-from raytrain_jobs.vision.outputs import write_output
+from raytrain_jobs.vision.outputs import sign_table, write_output
 from raytrain_jobs.vision.prediction import FilePredictor, Predicted, images_to_predict, refuse_other_files
 from raytrain_jobs.vision.task import ImageTask
 
@@ -147,5 +147,5 @@ def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:
     writer = csv.DictWriter(content, list(new[0]), extrasaction="ignore")
     writer.writeheader()
     writer.writerows(by_image[image] for image in sorted(by_image))
-    write_output(path.with_name(f".{path.name}.predicted"), b"")
+    sign_table(path, content.getvalue().encode())
     RunFolder.at(path.parent).write(path.name, content.getvalue().encode())

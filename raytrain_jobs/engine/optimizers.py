@@ -18,13 +18,9 @@ def build_optimizer(config: OptimizerSection, groups: dict[str, Iterable[nn.Para
     ]
     if isinstance(config, Sgd):
         nesterov = config.nesterov and config.momentum > 0
+        # Not fused: that kernel fails when only some parameters have momentum, as after a model has grown.
         return torch.optim.SGD(
-            param_groups,
-            config.lr,
-            config.momentum,
-            weight_decay=config.weight_decay,
-            nesterov=nesterov,
-            fused=True,
+            param_groups, config.lr, config.momentum, weight_decay=config.weight_decay, nesterov=nesterov
         )
     betas = (config.betas[0], config.betas[1])
     if config.name == "radam":

@@ -42,13 +42,10 @@ def refuse_other_files(task: ImageTask, images: dict[str, str], out: Path, with_
     targets = Counter(pattern.format(name) for name in images for pattern in task.picture_files)
     for name in (name for name, count in targets.items() if count > 1):
         raise InputError(f"Two predictions would both be {name}; rename the input's folder of that name.")
-    refuse_to_overwrite(out / name for name in targets)
+    refuse_to_overwrite(out / name for name in (*targets, task.table_file))
     for name in images if with_probabilities else ():
         if (path := out / f"probabilities/{name}.npy").exists() and not (out / f"{name}.png").exists():
             raise InputError(f"{path} exists and is not an earlier prediction; choose another --out.")
-    # A CSV has no place for a signature.
-    if (out / task.table_file).exists() and not (out / f".{task.table_file}.predicted").exists():
-        raise InputError(f"{out / task.table_file} exists and is not an earlier prediction; choose another --out.")
 
 
 class FilePredictor:
