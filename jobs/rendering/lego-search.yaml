@@ -5,11 +5,12 @@ task: rendering
 data:
   root: data/lego
   scale: 0.25  # 100 x 100 from images of 400 x 400
-model: {name: grid, resolution: 32, growth: [[150, 56], [400, 80]]}
+model: {name: grid, resolution: 32, growth: [[150, 56], [300, 80]]}
 optimizer: {lr: 0.005}
-train: {steps: 900, batch_size: 2048, micro_batch_size: 2048, validate_every: 100}
+train: {steps: 500, batch_size: 1024, validate_every: 50}
 tune:
-  trials: 14
+  trials: 24
+  reduction_factor: 4
   time_budget: 10m
   space:
     optimizer.lr: {log_uniform: [0.002, 2.0]}
