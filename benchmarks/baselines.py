@@ -1,5 +1,8 @@
 """What people run instead. All get this package's data pipeline in loader processes, and the same network."""
 
+from functools import wraps
+from pathlib import Path
+
 import numpy as np
 import segmentation_models_pytorch as smp
 import timm
@@ -9,7 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from benchmarks.jobs import FPN, note_step, samples_per_second
+from benchmarks import jobs
+from benchmarks.turns import Seat
 from raytrain_jobs.engine.opening import resolve_job
 from raytrain_jobs.tasks import build_task
 
@@ -40,7 +44,7 @@ def prepare(job: dict, workers: int = 1):
 
 
 def segmentation_network() -> nn.Module:
-    return smp.FPN("tu-resnet18", encoder_weights=None, classes=_CLASSES, **FPN)
+    return smp.FPN("tu-resnet18", encoder_weights=None, classes=_CLASSES, **jobs.FPN)
 
 
 def cross_entropy(network: nn.Module, batch: dict) -> torch.Tensor:
@@ -55,10 +59,20 @@ def _log_like_the_originals(values: list[torch.Tensor]) -> None:
     dist.barrier()
 
 
-def plain_segmentation(job: dict, device: torch.device) -> float:
+def _in_process_group(loop):
+    @wraps(loop)
+    def wrapped(job: dict, seat: Seat) -> None:
+        with seat.process_group(job):
+            loop(job, seat.device)
+
+    return wrapped
+
+
+@_in_process_group
+def plain_segmentation(job: dict, device: torch.device) -> None:
     (task, loader), network, confusion = prepare(job), segmentation_network().to(device), 0
     optimizer = torch.optim.AdamW(network.parameters())
-    note_step(task.job, 0)
+    jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
         labels = batch["mask"].long().to(device)
         optimizer.zero_grad()
@@ -69,8 +83,7 @@ def plain_segmentation(job: dict, device: torch.device) -> float:
         truth, guess = labels.cpu().numpy().ravel(), logits.max(dim=1).indices.cpu().numpy().ravel()
         confusion += np.bincount(_CLASSES * truth[truth >= 0] + guess[truth >= 0], minlength=_CLASSES**2)
         _log_like_the_originals([loss])
-        note_step(task.job, step)
-    return samples_per_second(job)
+        jobs.before_step(task.job, step)
 
 
 def dense_transport(density: torch.Tensor, points: list[torch.Tensor], reduction: int = 8) -> torch.Tensor:
@@ -100,13 +113,14 @@ def dense_transport(density: torch.Tensor, points: list[torch.Tensor], reduction
     return total
 
 
-def plain_counting(job: dict, device: torch.device) -> float:
+@_in_process_group
+def plain_counting(job: dict, device: torch.device) -> None:
     task, loader = prepare(job)
     anchors = torch.tensor(task.job.model.anchors, device=device).view(1, -1, 1, 1)
     body = timm.create_model("resnet18", features_only=True, out_indices=(3,)).to(device)
     head = nn.Sequential(nn.Conv2d(256, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, anchors.numel(), 1)).to(device)
     optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], 1e-4, weight_decay=1e-4)
-    note_step(task.job, 0)
+    jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
         blocks, points = batch["blocks"].to(device), [heads.to(device) for heads in batch["points"]]
         optimizer.zero_grad()
@@ -119,11 +133,10 @@ def plain_counting(job: dict, device: torch.device) -> float:
         (loss := ce + count + 0.1 * ot + 0.01 * tv).backward()
         optimizer.step()
         _log_like_the_originals([loss, ce, count, ot, tv])
-        note_step(task.job, step)
-    return samples_per_second(job)
+        jobs.before_step(task.job, step)
 
 
-def with_lightning(job: dict, device: torch.device) -> float:
+def with_lightning(job: dict, seat: Seat) -> None:
     import lightning
 
     task, loader = prepare(job)
@@ -134,14 +147,14 @@ def with_lightning(job: dict, device: torch.device) -> float:
             self.network = segmentation_network().to(memory_format=torch.channels_last)
 
         def on_train_start(self) -> None:
-            note_step(task.job, 0)
+            jobs.before_step(task.job, 0)
 
         def training_step(self, batch: dict) -> torch.Tensor:
             self.log("loss", loss := cross_entropy(self.network, batch))
             return loss
 
         def on_train_batch_end(self, *unused) -> None:
-            note_step(task.job, self.global_step)
+            jobs.before_step(task.job, self.global_step)
 
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
@@ -152,23 +165,21 @@ def with_lightning(job: dict, device: torch.device) -> float:
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    lightning.Trainer(accelerator=device.type, devices=1, max_epochs=1, **quiet).fit(Module(), loader)
-    return samples_per_second(job)
+    lightning.Trainer(accelerator=seat.device.type, devices=1, max_epochs=1, **quiet).fit(Module(), loader)
 
 
-def with_accelerate(job: dict, device: torch.device) -> float:
+def with_accelerate(job: dict, seat: Seat) -> None:
     from accelerate import Accelerator
 
-    (task, loader), accelerator = prepare(job), Accelerator(cpu=device.type == "cpu")
+    (task, loader), accelerator = prepare(job), Accelerator(cpu=seat.device.type == "cpu")
     network = segmentation_network().to(memory_format=torch.channels_last)
     network, optimizer, loader = accelerator.prepare(network, torch.optim.AdamW(network.parameters()), loader)
-    note_step(task.job, 0)
+    jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
         optimizer.zero_grad()
         accelerator.backward(cross_entropy(network, batch))
         optimizer.step()
-        note_step(task.job, step)
-    return samples_per_second(job)
+        jobs.before_step(task.job, step)
 
 
 def bare_ddp(job: dict) -> None:
@@ -178,12 +189,13 @@ def bare_ddp(job: dict) -> None:
     (task, loader), device = prepare(job, dist.get_world_size()), ray.train.torch.get_device()
     network = ray.train.torch.prepare_model(segmentation_network().to(memory_format=torch.channels_last))
     optimizer = torch.optim.AdamW(network.parameters())
-    is_restart = (task.root.parent / f"{task.job.name}.times").exists()
-    note_step(task.job, 0)
+    is_restart = Path(task.job.run.storage, f"{task.job.name}.times").exists()
+    dist.barrier()  # all have looked before rank 0 writes
+    jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
         optimizer.zero_grad()
         cross_entropy(network, {name: value.to(device) for name, value in batch.items()}).backward()
         optimizer.step()
-        note_step(task.job, step)
+        jobs.before_step(task.job, step)
         if is_restart:
             return

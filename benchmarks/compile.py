@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from benchmarks.jobs import ours, segmentation_job, step_times
-from benchmarks.measure import Result, Setting, interleave, ratio, summary
+from benchmarks.jobs import counting_job, ours, segmentation_job
+from benchmarks.measure import RATE, Result, Setting, ratio
+from benchmarks.turns import Contender, race
 
 
 def measure(setting: Setting) -> Iterator[Result]:
-    ours(first := segmentation_job(setting, {"compile": True}))
-    yield summary("seconds of the first compiled step", [step_times(first)[1] - step_times(first)[0]])
-    contenders = {flag: lambda flag=flag: ours(segmentation_job(setting, {"compile": flag})) for flag in (True, False)}
-    rates = interleave(contenders, setting.repeats)
-    yield ratio("segmentation with train.compile against without", rates[True], rates[False], "samples/s")
+    for name, make in (("segmentation", segmentation_job), ("counting", counting_job)):
+        jobs = {flag: make(setting, {"compile": flag == "on", "precision": "auto"}) for flag in ("on", "off")}
+        rates = race(setting, {flag: Contender(ours, job) for flag, job in jobs.items()})
+        yield ratio(f"{name} with train.compile against without", rates["on"], rates["off"], RATE)

@@ -19,17 +19,12 @@ from raytrain_jobs.tasks.rendering.task import RenderingTask
 from raytrain_jobs.tasks.segmentation.task import SegmentationTask
 
 BATCH, IMAGES = 8, 24
-WARM_UP = IMAGES // BATCH
-"""One epoch, after which any cache is as warm as in the rest of a long run."""
+EPOCH_STEPS = IMAGES // BATCH
 FPN = {"decoder_pyramid_channels": 64, "decoder_segmentation_channels": 64, "decoder_dropout": 0.0}
 
 
-def timed_steps(setting: Setting) -> int:
-    return 60 if setting.device.type == "cuda" else 6
-
-
-def note_step(job, step: int) -> None:
-    """Called before each step, by every contender. A file named kill-N beside the notes ends rank 0 there, once."""
+def before_step(job, step: int) -> None:
+    """Every contender calls it. It notes the time, and a file named kill-N beside the notes ends rank 0 there, once."""
     notes = Path(job.run.storage, f"{job.name}.times")
     if dist.is_initialized() and dist.get_rank():
         return
@@ -44,14 +39,9 @@ def step_times(job: dict) -> list[float]:
     return [float(line) for line in Path(job["run"]["storage"], f"{job['name']}.times").read_text().split()]
 
 
-def samples_per_second(job: dict, last: int = -1) -> float:
-    """From the median step."""
-    return job["train"]["batch_size"] / float(np.median(np.diff(step_times(job)[WARM_UP : last + 1 or None])))
-
-
 class _Timed:
     def adapt(self, model, step):
-        note_step(self.job, step)
+        before_step(self.job, step)
         super().adapt(model, step)
 
     def scoring_samples(self, split):
@@ -72,7 +62,7 @@ class Rendering(_Timed, RenderingTask):
 
 
 def _job(setting: Setting, task: str, sections: dict, train: dict, run: dict) -> dict:
-    steps = {"steps": WARM_UP + timed_steps(setting) + 1, "validate_every": 10**6, "precision": "fp32"}
+    steps = {"validate_every": 10**6, "precision": "fp32"}
     placement = {"workers": 0, "storage": str(setting.folder), "previews": 0}
     common = {"name": uuid.uuid4().hex, "task": f"benchmarks.jobs:{task}", "schedule": {"name": "constant"}}
     return (
@@ -108,9 +98,8 @@ def rendering_job(setting: Setting, train: dict | None = None, **run) -> dict:
     return _job(setting, "Rendering", sections, {"batch_size": 2048, "micro_batch_size": 2048} | (train or {}), run)
 
 
-def ours(job: dict) -> float:
+def ours(job: dict, seat) -> None:
     raytrain_jobs.train(job)
-    return samples_per_second(job)
 
 
 @cache
@@ -119,9 +108,8 @@ def _street_scenes(setting: Setting) -> Path:
     for split, count in (("train", IMAGES), ("val", 1)):
         for folder in (split, f"{split}annot"):
             (root / folder).mkdir(parents=True)
-        for number, real in zip(
-            range(count), sorted(setting.camvid.glob(f"{split}/*")) if setting.camvid else [None] * count, strict=False
-        ):
+        reals = sorted(setting.camvid.glob(f"{split}/*"))[:count] if setting.camvid else [None] * count
+        for number, real in enumerate(reals):
             image, mask = (root / folder / f"{number}.png" for folder in (split, f"{split}annot"))
             if real:
                 image.symlink_to(real.absolute())

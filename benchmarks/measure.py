@@ -1,5 +1,7 @@
 """Interleaves contenders, and reports medians with their spread."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +9,8 @@ from pathlib import Path
 from statistics import median
 
 import torch
+
+RATE = "samples/s"
 
 
 @dataclass(frozen=True)
@@ -69,3 +73,11 @@ def now() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.time()
+
+
+def peak_mib(command: list[str]) -> tuple[float, str]:
+    """And the command's output. Linux starts a process's peak at its parent's, so a small process goes between."""
+    between = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+    between += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, end='')"
+    output, _, peak = subprocess.check_output([sys.executable, "-c", between, *command], text=True).rpartition("\n")
+    return int(peak) / (2**20 if sys.platform == "darwin" else 2**10), output

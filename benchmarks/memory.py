@@ -1,30 +1,25 @@
-"""Peak memory of a run with ten times the steps, validations and checkpoints."""
+"""Peak memory of each task's demo job, with ten times the steps, validations and checkpoints."""
 
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 
-from benchmarks.measure import Result, Setting, ratio
-from raytrain_jobs.tasks.segmentation import demo
+from benchmarks.measure import Result, Setting, peak_mib, ratio
+from raytrain_jobs.tasks import TASK_NAMES
 
-
-def _peak_mib(setting: Setting, steps: int) -> float:
-    run = {"workers": 0, "storage": str(setting.folder), "checkpoint_every": 20}
-    (file := setting.folder / f"memory-{steps}.json").write_text(
-        json.dumps({"task": "segmentation", "run": run} | demo.job(str(setting.folder / "shapes")))
-    )
-    command = [sys.executable, "-m", "raytrain_jobs", "train", file, f"train.steps={steps}", "train.validate_every=20"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{command} failed")
-    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+_STEPS = 50
 
 
 def measure(setting: Setting) -> Iterator[Result]:
-    demo.write_data(setting.folder / "shapes")
-    yield ratio(
-        "peak memory after ten times the steps", [_peak_mib(setting, 400)], [_peak_mib(setting, 40)], "MiB", most=1.1
-    )
+    for task in TASK_NAMES:
+        demo, file = import_module(f"raytrain_jobs.tasks.{task}.demo"), setting.folder / f"{task}.json"
+        demo.write_data(root := setting.folder / f"{task}-data")
+        run = {"workers": 0, "storage": str(setting.folder), "checkpoint_every": 25}
+        file.write_text(json.dumps({"task": task, "run": run} | demo.job(str(root))))
+        command = [sys.executable, "-m", "raytrain_jobs", "train", str(file), "train.validate_every=25"]
+        command += ["model.growth=[[25, 48]]"] if task == "rendering" else []  # within the short run too
+        long, short = (
+            peak_mib([*command, f"name={task}-{steps}", f"train.steps={steps}"])[0] for steps in (10 * _STEPS, _STEPS)
+        )
+        yield ratio(f"{task}, peak memory after ten times the steps", [long], [short], "MiB", most=1.1)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.jobs import WARM_UP, samples_per_second, segmentation_job, step_times, timed_steps
-from benchmarks.measure import Result, Setting, interleave, ratio, summary
+from benchmarks.jobs import EPOCH_STEPS, segmentation_job, step_times
+from benchmarks.measure import RATE, Result, Setting, interleave, ratio, summary
 
 _BARE = """
 import json, sys, torch
@@ -30,15 +30,16 @@ with local_ray(2), torch_config(600) as backend:
 _LIGHTNING = """
 import json, sys
 from benchmarks.baselines import with_lightning
+from benchmarks.turns import Seat
 from raytrain_jobs.engine.hardware import local_device
 
-with_lightning(json.load(open(sys.argv[1])), local_device("auto"))
+with_lightning(json.load(open(sys.argv[1])), Seat(local_device("auto"), 0, 1))
 """
 
 
 def _run(setting: Setting, arguments: list[str], is_killed: bool = True) -> tuple[float, float, float]:
     """Each contender is a new process, timed from its start to the end of its first step."""
-    last = WARM_UP + timed_steps(setting)
+    last = EPOCH_STEPS * (21 if setting.device.type == "cuda" else 8)
     # Ours saves after the timed steps and is then killed; the bare loop starts again from nothing.
     job = segmentation_job(
         setting, {"micro_batch_size": 4, "steps": last + 3}, workers=2, cpus=1, checkpoint_every=last + 1
@@ -48,10 +49,11 @@ def _run(setting: Setting, arguments: list[str], is_killed: bool = True) -> tupl
     if kill_at:
         Path(setting.folder, f"{job['name']}.kill-{kill_at}").touch()
     started = time.time()
-    subprocess.run([sys.executable, *arguments, file], check=True, capture_output=True)
+    subprocess.run([sys.executable, *arguments, file], check=True, stdout=sys.stderr)
     times = step_times(job)
+    rate = job["train"]["batch_size"] * (last - EPOCH_STEPS) / (times[last] - times[EPOCH_STEPS])
     recovery = times[kill_at + 2] - times[kill_at] if kill_at else 0
-    return times[1] - started, samples_per_second(job, last), recovery
+    return times[1] - started, rate, recovery
 
 
 def measure(setting: Setting) -> Iterator[Result]:
@@ -63,7 +65,7 @@ def measure(setting: Setting) -> Iterator[Result]:
         "bare": lambda: _run(setting, ["-c", _BARE]),
     }
     ours, bare = (list(zip(*rounds, strict=True)) for rounds in interleave(contenders, setting.repeats).values())
-    yield ratio("segmentation on two workers against a bare DDP loop", ours[1], bare[1], "samples/s", least=0.97)
+    yield ratio("segmentation on two workers against a bare DDP loop", ours[1], bare[1], RATE, least=0.97)
     yield ratio("start to first step against a bare TorchTrainer", ours[0], bare[0], "s", most=1.15)
     yield ratio("kill to next step against a bare TorchTrainer", ours[2], bare[2], "s", most=1.15)
     if find_spec("lightning"):

@@ -2,8 +2,6 @@
 
 import io
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.measure import Result, Setting, ratio
+from benchmarks.measure import Result, Setting, peak_mib, ratio
 
 _SCAN = """
 import json, resource, sys, time
@@ -35,10 +33,8 @@ def _scan(root: Path, count: int) -> list[float]:
         folder.mkdir(parents=True)
         for number in range(count):
             (folder / f"{number}.png").write_bytes(picture.getvalue())
-    environment = os.environ | {"RAYTRAIN_JOBS_CACHE": str(root / ".cache")}
-    return json.loads(
-        subprocess.run([sys.executable, "-c", _SCAN, root], env=environment, check=True, capture_output=True).stdout
-    )
+    command = ["env", f"RAYTRAIN_JOBS_CACHE={root / '.cache'}", sys.executable, "-c", _SCAN, str(root)]
+    return json.loads(peak_mib(command)[1])
 
 
 def measure(setting: Setting) -> Iterator[Result]:

@@ -1,14 +1,14 @@
-"""Two one-thread workers against one, and exact mode. The workers are plain processes, which start at once."""
+"""Two one-thread workers against one, and exact mode. The workers are plain processes, so it needs no Ray."""
 
-import multiprocessing
 import threading
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 
-from benchmarks.jobs import counting_job, rendering_job, samples_per_second, segmentation_job
-from benchmarks.loops import RATE, process_group
-from benchmarks.measure import Result, Setting, interleave, ratio
+from benchmarks.jobs import counting_job, ours, rendering_job, segmentation_job
+from benchmarks.measure import RATE, Result, Setting, ratio
+from benchmarks.turns import Contender, Seat, race
 from raytrain_jobs.engine.loop import train
 from raytrain_jobs.engine.opening import open_run, resolve_job
 from raytrain_jobs.runtime.in_process import InProcessWorker
@@ -16,49 +16,41 @@ from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.tasks import build_task
 
 
-def _rank_main(setting: Setting, values: dict, rank: int, size: int) -> None:
-    if setting.device.type == "cuda":
-        torch.cuda.set_device(rank)
-    task = build_task(values)
+def _together(job: dict, seat: Seat) -> None:
+    resolve_job(task := build_task(job))
     run = RunFolder.at(task.job.run.storage).child(task.job.name)
-    with process_group(setting, f"{task.job.name}.store", rank, size):
+    with seat.process_group(job):
+        if seat.rank == 0:
+            open_run(task, run)
+        dist.barrier()
         worker = InProcessWorker(task.job.run, run, lambda event: None, threading.Event())
-        worker.rank, worker.world_size = rank, size
+        worker.rank, worker.world_size = seat.rank, seat.size
         train(task, worker, run)
 
 
-def _rate(setting: Setting, job: dict, size: int) -> float:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    resolve_job(task := build_task(job))
-    open_run(task, RunFolder.at(task.job.run.storage).child(task.job.name))
-    ranks = [
-        context.Process(target=_rank_main, args=(setting, task.job.model_dump(), rank, size)) for rank in range(size)
-    ]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    return samples_per_second(job)
+def _apart(job: dict, seat: Seat) -> None:
+    """Each trains its share of the batch and exchanges nothing: the most that this machine's cores allow."""
+    share = {"batch_size": job["train"]["batch_size"] // seat.size}
+    ours(job | {"name": f"{job['name']}-{seat.rank}", "train": job["train"] | share}, seat)
 
 
 def measure(setting: Setting) -> Iterator[Result]:
     if setting.device.type == "cuda" and torch.cuda.device_count() < 2:
         yield Result("two workers against one", None, 1.7, None, detail="this machine has one GPU")
         return
-    for name, make, halves, bound in [
-        ("segmentation", segmentation_job, {"micro_batch_size": 4}, {"least": 1.7}),
-        ("counting", counting_job, {"micro_batch_size": 4}, {"least": 1.7}),
-        ("rendering", rendering_job, {"micro_batch_size": 1024, "steps": 30}, {}),
+    for name, make, half, turn_steps, bound in [
+        ("segmentation", segmentation_job, 4, 0, {"least": 1.7}),
+        ("counting", counting_job, 4, 0, {"least": 1.7}),
+        ("rendering", rendering_job, 2048, 30, {}),
     ]:
-        turns = {"one": (1, False), "two": (2, False)} | ({"exact": (2, True)} if name == "segmentation" else {})
+        halves = {"micro_batch_size": half, "batch_size": 2 * half}
         contenders = {
-            label: lambda size=size, exact=exact, make=make, halves=halves: _rate(
-                setting, make(setting, halves | {"exact": exact}, cpus=1), size
-            )
-            for label, (size, exact) in turns.items()
+            "apart": Contender(_apart, make(setting, halves, cpus=1), 2),
+            "one": Contender(_together, make(setting, halves, cpus=1)),
+            "two": Contender(_together, make(setting, halves, cpus=1), 2),
+            "exact": Contender(_together, make(setting, halves | {"exact": True}, cpus=1), 2),
         }
-        rates = interleave(contenders, setting.repeats)
+        rates = race(setting, contenders, turn_steps)
         yield ratio(f"{name}, two workers against one", rates["two"], rates["one"], RATE, **bound)
-        if "exact" in rates:
-            yield ratio("train.exact against the default, two workers", rates["exact"], rates["two"], RATE, least=0.85)
+        yield ratio(f"{name}, two processes that exchange nothing against one", rates["apart"], rates["one"], RATE)
+        yield ratio(f"{name}, train.exact against the default", rates["exact"], rates["two"], RATE, least=0.85)
