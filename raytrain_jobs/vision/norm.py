@@ -21,6 +21,8 @@ def prepare_for_training(model: nn.Module, body: nn.Module, config: BackboneSect
                 layer.requires_grad_(False)
             layer.register_forward_pre_hook(_spare_single_values)
             layer.register_forward_hook(_restore_mode)
+        elif isinstance(layer, nn.GroupNorm):
+            layer.register_forward_pre_hook(_in_float32)
     return model.to(memory_format=torch.channels_last)
 
 
@@ -32,3 +34,8 @@ def _spare_single_values(layer: Any, inputs: tuple[Tensor, ...]) -> None:
 
 def _restore_mode(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     layer.training = layer.was_training
+
+
+def _in_float32(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    """Autocast does this on a GPU. On a CPU, group norm takes four times as long in bf16."""
+    return inputs[0].float()

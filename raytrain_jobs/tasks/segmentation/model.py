@@ -1,5 +1,7 @@
 """Models from images, [B, 3, H, W] in 0..255, to logits, [B, classes, H, W], at any size."""
 
+import torch
+from functools import reduce
 import inspect
 from typing import Any
 
@@ -29,6 +31,18 @@ _NOT_OPTIONS = {
 _LEAST_SIDE = {"pan": 128, "pspnet": 64}
 
 
+def _plain(logits: Tensor) -> Tensor:
+    """The loss needs float32 with a plane a class, which is cheapest before the logits are enlarged."""
+    return logits.float().contiguous()
+
+
+class _Sum(nn.Module):
+    """FPN stacks its maps to add them, which copies them out of the channels-last format."""
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return reduce(torch.add, maps)
+
+
 class DeepLabV3(nn.Module):
     def __init__(self, config: Model, class_count: int, crop: int, pretrained: bool) -> None:
         super().__init__()
@@ -40,7 +54,7 @@ class DeepLabV3(nn.Module):
         self.cls = nn.Conv2d(width, class_count, 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        return resize(self.cls(self.head(self.body(self.normalise(images)))).float(), images.shape[-2:])
+        return resize(_plain(self.cls(self.head(self.body(self.normalise(images))))), images.shape[-2:])
 
 
 class SmpModel(nn.Module):
@@ -64,6 +78,11 @@ class SmpModel(nn.Module):
                 ) from error
         self.normalise = Normalise(config.backbone)
         self.body, self.head, self.cls = network.encoder, network.decoder, network.segmentation_head
+        if config.architecture == "fpn" and self.head.merge.policy == "add":
+            self.head.merge = _Sum()
+        for layer in self.cls.children():
+            if isinstance(layer, nn.Upsample):
+                layer.register_forward_pre_hook(lambda layer, inputs: _plain(*inputs))
         self._is_dpt = config.architecture == "dpt"
         self._multiple = 2 * self.body.output_stride if self._is_dpt else 32
         self._least_side = _LEAST_SIDE.get(config.architecture, 0)
@@ -72,7 +91,7 @@ class SmpModel(nn.Module):
         padded = pad_to_multiple(self.normalise(images), self._multiple, self._least_side)
         features = self.body(padded)
         logits = self.cls(self.head(*features) if self._is_dpt else self.head(features))
-        return resize(logits.float(), padded.shape[-2:])[..., : images.shape[-2], : images.shape[-1]]
+        return resize(_plain(logits), padded.shape[-2:])[..., : images.shape[-2], : images.shape[-1]]
 
 
 class OwnModel(nn.Module):
@@ -89,7 +108,7 @@ class OwnModel(nn.Module):
             raise InputError(
                 f"The module of model.factory returns {list(logits.shape)}; return [B, {self._class_count}, h, w]."
             )
-        return resize(logits.float(), images.shape[-2:])
+        return resize(_plain(logits), images.shape[-2:])
 
 
 def _smp_class(config: Model) -> Any:
