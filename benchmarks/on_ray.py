@@ -13,16 +13,17 @@ import torch
 from benchmarks.jobs import EPOCH_STEPS, segmentation_job, step_times
 from benchmarks.measure import RATE, Result, Setting, interleave, ratio, summary
 
+# Ray's defaults, but for the settings that keep it on loopback.
 _BARE = """
-import json, sys, torch
-from raytrain_jobs.runtime.ray_session import local_ray
+import json, ray, sys, torch
+from raytrain_jobs.runtime.ray_session import environment, private_settings
 from raytrain_jobs.runtime.ray_rendezvous import torch_config
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from benchmarks.baselines import bare_ddp
 
 job = json.load(open(sys.argv[1]))
-with local_ray(2), torch_config(600) as backend:
+with private_settings() as daemons, environment(daemons), ray.init('local', num_cpus=2), torch_config(600) as backend:
     scaling = ScalingConfig(num_workers=2, use_gpu=torch.cuda.is_available(), resources_per_worker={"CPU": 1})
     run = RunConfig(storage_path=job["run"]["storage"], failure_config=FailureConfig(max_failures=1))
     TorchTrainer(bare_ddp, train_loop_config=job, scaling_config=scaling, run_config=run, torch_config=backend).fit()

@@ -1,5 +1,7 @@
 """The command line. It parses and prints, and imports neither torch nor Ray until a command runs."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable
 
@@ -19,6 +21,7 @@ from raytrain_jobs.cli.submit import submit
 from raytrain_jobs.cli.train import train
 from raytrain_jobs.cli.tune import tune
 from raytrain_jobs.errors import InputError, RunError, RunStopped
+from raytrain_jobs.runtime.garbage import THRESHOLDS
 from raytrain_jobs.version import __version__
 
 app = App(
@@ -46,7 +49,10 @@ for place, command in enumerate(_COMMANDS):
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:  # the process is ours
+        arguments = sys.argv[1:]
+        gc.set_threshold(*THRESHOLDS)
+        atexit.register(gc.freeze)  # or Python looks through every object once more before it ends
     try:
         try:
             app(arguments, exit_on_error=False, print_error=False, result_action="return_none")

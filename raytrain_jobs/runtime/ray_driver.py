@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import ray
@@ -97,7 +97,7 @@ class _ControllerLink(ControllerCallback):
         self._mailbox = mailbox
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._mailbox.post.remote(Mail(controller=ray.get_runtime_context().current_actor))
+        self._mailbox.post.remote(Mail(controller=ray.put(ray.get_runtime_context().current_actor)))
 
     def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
         if type(current_state).__name__ in ("RestartingState", "ResizingState"):
@@ -164,10 +164,11 @@ class _Supervisor:
             self._controller = ray.get(self._mailbox.collect.remote(True)).controller
             wait([fit], timeout=BEAT_SECONDS)
         if not fit.done():
-            self._controller.abort.remote()
-            if not wait([fit], timeout=10).done:
-                ray.kill(self._controller)
-                wait([fit], timeout=10)
+            with suppress(ray.exceptions.RayError):  # it has ended by itself
+                (controller := ray.get(self._controller)).abort.remote()
+                if not wait([fit], timeout=10).done:
+                    ray.kill(controller)
+            wait([fit], timeout=10)
 
     def _explain(self, error: BaseException) -> RunError:
         failures = getattr(error, "worker_failures", None)

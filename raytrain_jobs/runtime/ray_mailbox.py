@@ -17,6 +17,7 @@ class Mail:
     activities: dict[int, tuple[int, str | None]] = field(default_factory=dict)
     """Of the ranks heard from since the last collection."""
     controller: Any = None
+    """A reference to the handle of Ray's controller. The handle itself would make the mailbox import Ray Train."""
 
     def messages(self) -> list[Any]:
         return [pickle.loads(message) for message in self.sealed]

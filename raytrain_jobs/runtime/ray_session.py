@@ -1,5 +1,6 @@
 """Connects to an existing Ray cluster, or starts a private one that stays on this machine."""
 
+import gc
 import os
 import secrets
 import site
@@ -17,6 +18,7 @@ from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader
 
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.runtime.garbage import THRESHOLDS
 
 _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -75,14 +77,17 @@ def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[
 
 @contextmanager
 def local_ray(cpus: int) -> Iterator[None]:
-    workers_home = {"env_vars": {"HOME": str(Path.home())}}  # for credentials and model caches
+    workers = {
+        "env_vars": {"HOME": str(Path.home())},  # for credentials and model caches
+        "worker_process_setup_hook": lambda: gc.set_threshold(*THRESHOLDS),  # a lambda travels without this package
+    }
     # Out of reach of a SIGTERM to our process group, which must leave time to save. Linux ends them when we end.
     spawn = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
     # The dashboard stays on: without it Ray cannot free the resources of a run that was aborted.
     with (
         private_settings() as daemons,
         patch.object(services, "ConsolePopen", spawn),
-        _connection(daemons, address="local", num_cpus=cpus, runtime_env=workers_home),
+        _connection(daemons, address="local", num_cpus=cpus, runtime_env=workers),
     ):
         yield
 

@@ -1,11 +1,11 @@
 """Models from images, [B, 3, H, W] in 0..255, to logits, [B, classes, H, W], at any size."""
 
-import torch
-from functools import reduce
 import inspect
+from functools import reduce
 from typing import Any
 
 import segmentation_models_pytorch as smp
+import torch
 from torch import Tensor, nn
 
 from raytrain_jobs.errors import InputError
