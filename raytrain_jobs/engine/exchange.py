@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from raytrain_jobs.engine.plan import share
+from raytrain_jobs.engine.shared_memory import add_rows, shared_rows
 from raytrain_jobs.engine.worker import Worker
 
 
@@ -21,8 +22,8 @@ class Exchange(ABC):
     module: nn.Module
     loss_weight: float
 
-    def __init__(self, parameters: list[nn.Parameter], worker: Worker, micro_batches: int) -> None:
-        self._parameters, self._worker, self._micro_batches = parameters, worker, micro_batches
+    def __init__(self, parameters: list[nn.Parameter], worker: Worker) -> None:
+        self._parameters, self._worker = parameters, worker
         self._rows: list[Tensor] = []
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager:
@@ -44,9 +45,14 @@ class OverlappedExchange(Exchange):
     """DDP, once a step, during the last backward pass. Worker counts agree up to rounding."""
 
     def __init__(self, module: nn.Module, parameters: list[nn.Parameter], worker: Worker, micro_batches: int):
-        super().__init__(parameters, worker, micro_batches)
+        super().__init__(parameters, worker)
         self.module = worker.wrap(module)
         self.loss_weight = worker.world_size / micro_batches  # DDP divides by the worker count
+        if isinstance(self.module, DistributedDataParallel):
+            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+            rows = shared_rows(worker, worker.world_size, sum(p.numel() for p in trained), trained[0])
+            if rows is not None and all(parameter.dtype == rows.dtype for parameter in trained):
+                self.module.register_comm_hook(_SharedBuckets(rows, worker.rank), _SharedBuckets.average)
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager:
         if isinstance(self.module, DistributedDataParallel) and not is_last:
@@ -65,14 +71,34 @@ class OverlappedExchange(Exchange):
         return total
 
 
+class _SharedBuckets:
+    """DDP's all-reduce, in shared memory. The step's small vector keeps a worker from writing while others read."""
+
+    def __init__(self, rows: Tensor, rank: int) -> None:
+        self._rows, self._rank, self._start = rows, rank, 0
+
+    def average(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        gradient = bucket.buffer()
+        rows = self._rows[:, self._start : self._start + len(gradient)]
+        self._start = 0 if bucket.is_last() else self._start + len(gradient)
+        torch.div(gradient, len(rows), out=rows[self._rank])
+
+        def add(all_have_written: torch.futures.Future) -> Tensor:
+            all_have_written.wait()  # raises if a worker is lost
+            return add_rows(rows, gradient)
+
+        return dist.all_reduce(torch.zeros(1), async_op=True).get_future().then(add)
+
+
 class OrderedExchange(Exchange):
     """Adds in micro-batch order, so that the bits do not depend on who ran which micro-batch.
 
-    Each worker owns a slice of the flat gradient: all-to-all, add in order, all-gather.
+    Each worker owns a slice of the flat gradient: all-to-all, add in order, all-gather. In shared memory, each
+    adds up all rows for itself.
     """
 
     def __init__(self, module: nn.Module, parameters: list[nn.Parameter], worker: Worker, micro_batches: int):
-        super().__init__(parameters, worker, micro_batches)
+        super().__init__(parameters, worker)
         self.module = module
         self.loss_weight = 1 / micro_batches
         self._size = sum(parameter.numel() for parameter in parameters)
@@ -81,12 +107,19 @@ class OrderedExchange(Exchange):
         self._row_counts = [1] + [len(share(micro_batches, rank, workers)) for rank in range(1, workers)]
         self._added = self._value_count = 0
         self._buffers: dict[object, Tensor] = {}
+        self._shared: Tensor | None = None
 
     def _buffer(self, name: object, length: int) -> Tensor:
         """Kept between steps, since fresh memory of this size costs as much as the additions."""
         if name not in self._buffers:
             self._buffers[name] = self._parameters[0].new_zeros(length)
         return self._buffers[name]
+
+    def _share(self, length: int) -> None:
+        rank = self._worker.rank
+        self._shared = shared_rows(self._worker, sum(self._row_counts), length, self._parameters[0])
+        if self._shared is not None:
+            self._buffers.update(enumerate(self._shared.split(self._row_counts)[rank]))
 
     def _views(self, row: Tensor) -> list[Tensor]:
         """The row's part for each parameter, in that parameter's memory layout."""
@@ -95,9 +128,12 @@ class OrderedExchange(Exchange):
 
     def add(self, values: Tensor) -> None:
         self._value_count, adds = len(values), self._worker.rank == 0 and self._added > 0
+        length = self._size + len(values)
+        length += -length % self._worker.world_size
+        if not self._buffers:  # only now is the vector's length known
+            self._share(length)
         if not adds:
-            length = self._size + len(values)
-            self._rows.append(self._buffer(self._added, length + -length % self._worker.world_size))
+            self._rows.append(self._buffer(self._added, length))
         targets = [*self._views(self._rows[-1]), self._rows[-1][self._size : self._size + len(values)]]
         (torch._foreach_add_ if adds else torch._foreach_copy_)(targets, [*self._gradients(), values])
         for parameter in self._parameters:
@@ -113,6 +149,11 @@ class OrderedExchange(Exchange):
 
     def _add_across_workers(self) -> Tensor:
         workers, total = self._worker.world_size, self._rows[0]
+        if self._shared is not None:
+            dist.barrier()  # all have written
+            total = add_rows(self._shared, self._buffer("total", len(total)))
+            dist.barrier()  # all have read
+            return total
         slices = [row.view(workers, -1) for row in self._rows]
         outgoing = slices[0] if len(slices) == 1 else torch.stack(slices, dim=1).flatten(0, 1)
         incoming = self._buffer("incoming", sum(self._row_counts) * outgoing.shape[1]).view(-1, outgoing.shape[1])

@@ -3,6 +3,7 @@
 import pytest
 
 import raytrain_jobs
+from tests.engine.gloo import rank_main, rank_main_on_its_own_machine
 from tests.support import TINY_JOBS, assert_same_weights, history, status
 from tests.toy import ToyTask
 
@@ -15,13 +16,13 @@ def test_exact_mode_gives_the_same_bits(train_on, tiny_job, name, count):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("count", [2, 3, 5])
-def test_uneven_shares_unused_parameters_growth_skips_and_few_validation_samples(train_on, toy_job, count, exact):
+@pytest.mark.parametrize(("count", "main"), [(2, rank_main), (3, rank_main_on_its_own_machine), (5, rank_main)])
+def test_uneven_shares_unused_parameters_growth_skips_and_few_validation_samples(train_on, toy_job, count, main, exact):
     overrides = (
         *("train.batch_size=14", "train.micro_batch_size=2", "optimizer={name: sgd, lr: 0.01}", f"train.exact={exact}"),
         *("data.val_count=2", "data.poisoned=[3]", "model.grow_at=5", "train.ema=0.9"),
     )
-    alone, shared = raytrain_jobs.train(toy_job, *overrides).run, train_on(count, toy_job, *overrides)
+    alone, shared = raytrain_jobs.train(toy_job, *overrides).run, train_on(count, toy_job, *overrides, main=main)
     assert_same_weights(shared, alone, tolerance=0 if exact else 1e-4)
     assert status(shared)["skipped_steps"] == status(alone)["skipped_steps"] > 0
     assert status(shared)["last"]["metrics"]["count"] == 2
@@ -47,3 +48,9 @@ class BlindOnOneWorker(ToyTask):
 def test_a_micro_batch_without_a_gradient_does_not_hang_the_others(train_on, toy_job):
     overrides = (f"task={__name__}:BlindOnOneWorker", "optimizer={name: sgd, lr: 0.01}")
     assert_same_weights(train_on(2, toy_job, *overrides), raytrain_jobs.train(toy_job, *overrides).run, tolerance=1e-4)
+
+
+def test_shared_memory_gives_the_bits_of_gloo_over_several_buckets(train_on, tiny_job):
+    job, larger = tiny_job("segmentation"), ("model.backbone=resnet10t", "train.steps=3")
+    apart = train_on(2, job, *larger, "name=apart", main=rank_main_on_its_own_machine)
+    assert_same_weights(train_on(2, job, *larger), apart)
