@@ -95,6 +95,11 @@ class Task(ABC, Generic[JobT]):
             raise InputError(f"data.root is {root}, which is not a folder; point it at your data set.")
         return root
 
+    @cached_property
+    def own_loss(self) -> Callable[..., Any] | None:
+        """For a job with a `loss.factory` key."""
+        return self.job.call_factory("loss.factory") if self.job.loss.factory else None  # type: ignore[attr-defined]
+
     def resolve(self) -> None:
         """Checks the data quickly, and writes into the job what it leaves to the data, such as the classes."""
 

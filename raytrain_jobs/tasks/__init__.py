@@ -1,4 +1,4 @@
-"""The built-in tasks. Each package has the same file names, and exports `train_loop_per_worker`."""
+"""The built-in tasks. Each package has the same core files, and exports `train_loop_per_worker`."""
 
 import pkgutil
 from collections.abc import Callable, Mapping

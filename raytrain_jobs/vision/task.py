@@ -81,9 +81,8 @@ class BackboneTask(ImageTask[ImageJobT]):
     def records(self, split: str) -> list[Any]:
         return pick_split(self.splits, split, self.job.data)
 
-    @cached_property
-    def own_loss(self) -> Callable[..., Any] | None:
-        return self.job.call_factory("loss.factory") if self.job.loss.factory else None  # type: ignore[attr-defined]
+    def wants_pretrained(self, first_start: bool) -> bool:
+        return first_start and self.job.model.pretrained and not self.job.model.init_from
 
     def training_samples(self) -> Samples:
         records = self.records("train")

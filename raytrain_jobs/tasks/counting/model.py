@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from raytrain_jobs.tasks.counting.config import Model
+from raytrain_jobs.tasks.counting.config import CountingJob, Model
 from raytrain_jobs.tasks.counting.heads import Head
 from raytrain_jobs.vision.backbones import Backbone, Normalise, pad_to_multiple, resize
+from raytrain_jobs.vision.norm import prepare_for_training
+from raytrain_jobs.vision.own_module import own_module
 
 _WIDEST_FEATURES = 512
 
@@ -53,3 +55,8 @@ class Counter(nn.Module):
         with torch.autocast(features.device.type, enabled=False):
             outputs = self.cls(features.float()).contiguous()
             return torch.cat([self._density(outputs), outputs], dim=1)
+
+
+def build_model(job: CountingJob, head: Head, pretrained: bool) -> nn.Module:
+    model = Counter(job.model, head, pretrained, own_module(job) if job.model.factory else None)
+    return prepare_for_training(model, model.body, job.model)

@@ -18,11 +18,9 @@ from raytrain_jobs.tasks.counting.config import CountingJob
 from raytrain_jobs.tasks.counting.heads import Head, build_head
 from raytrain_jobs.tasks.counting.layouts import read_layout
 from raytrain_jobs.tasks.counting.metrics import summarise_errors, tally_errors
-from raytrain_jobs.tasks.counting.model import Counter
+from raytrain_jobs.tasks.counting.model import build_model
 from raytrain_jobs.tasks.counting.pictures import density_overlay
 from raytrain_jobs.tasks.counting.records import Layout, Record
-from raytrain_jobs.vision.norm import prepare_for_training
-from raytrain_jobs.vision.own_module import own_module
 from raytrain_jobs.vision.task import BackboneTask
 from raytrain_jobs.vision.tiles import infer
 
@@ -90,12 +88,10 @@ class CountingTask(BackboneTask[CountingJob]):
         return super().collate(samples) | {"points": points, "blocks": blocks}
 
     def build_model(self, first_start: bool) -> nn.Module:
-        config = self.job.model
-        pretrained = first_start and config.pretrained and not config.init_from
-        model = Counter(config, self._head, pretrained, own_module(self.job) if config.factory else None)
+        model = build_model(self.job, self._head, self.wants_pretrained(first_start))
         if first_start:
-            model.cls.get_parameter("bias").data.copy_(self._head.first_bias(self._histogram))
-        return prepare_for_training(model, model.body, config)
+            model.get_parameter("cls.bias").data.copy_(self._head.first_bias(self._histogram))
+        return model
 
     def step(self, model: nn.Module, batch: Batch) -> StepResult:
         return self._scored(model(batch["image"]), batch)

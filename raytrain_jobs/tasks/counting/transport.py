@@ -100,9 +100,8 @@ class _Windowed:
         x_costs, y_costs = (points[..., None] - (places + 0.5) * reduction).square().unbind(2)
         costs = (y_costs[..., None] + x_costs[..., None, :]).flatten(0, 1).flatten(1)
         x, y = places.int().unbind(2)
-        cells = (torch.arange(images, dtype=torch.int32)[:, None, None] * height + y)[..., None] * width + x[
-            ..., None, :
-        ]
+        rows = torch.arange(images, dtype=torch.int32)[:, None, None] * height + y
+        cells = rows[..., None] * width + x[..., None, :]
         is_kept = (costs < _UNDERFLOW * config.ot_regularisation) & is_point.view(-1, 1).bool()
         kept, counts = is_kept.flatten().nonzero()[:, 0], is_kept.sum(dim=1, dtype=torch.int32)
         costs, cells = costs.flatten()[kept], cells.flatten()[kept]

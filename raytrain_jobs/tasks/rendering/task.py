@@ -1,36 +1,27 @@
 """Binds rendering's parts to the loop's contract."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.utils import draw_keypoints
 
-from raytrain_jobs.engine.task import (
-    Batch,
-    Headline,
-    Samples,
-    StepResult,
-    Suggestions,
-    Summary,
-    Totals,
-    named_loss,
-)
+from raytrain_jobs.engine.task import Batch, Headline, Samples, StepResult, Suggestions, Summary, Totals
 from raytrain_jobs.tasks.rendering import data, metrics, pictures, scene
 from raytrain_jobs.tasks.rendering.config import Grid, RenderingJob
 from raytrain_jobs.tasks.rendering.layouts import read_layout
 from raytrain_jobs.tasks.rendering.layouts.transforms import reading_frame
+from raytrain_jobs.tasks.rendering.losses import image_loss, spread
 from raytrain_jobs.tasks.rendering.mesh import write_mesh
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.prediction import render_cameras, render_orbit, shot_of
 from raytrain_jobs.tasks.rendering.records import Layout, View
 from raytrain_jobs.tasks.rendering.starter import suggest
-from raytrain_jobs.tasks.rendering.volume import composite, spread
+from raytrain_jobs.tasks.rendering.volume import composite
 from raytrain_jobs.vision.camera_task import CameraTask
 from raytrain_jobs.vision.checks import check_pixels
 from raytrain_jobs.vision.scan import read_each
@@ -49,44 +40,42 @@ class RenderingTask(CameraTask[RenderingJob]):
     export_formats = ("mesh",)
 
     @cached_property
-    def _layout(self) -> Layout:
+    def layout(self) -> Layout:
         return read_layout(self.job, self.root)
 
-    @cached_property
-    def _own_loss(self) -> Callable[[Tensor, Tensor], Any] | None:
-        return self.job.call_factory("loss.factory") if self.job.loss.factory else None
-
-    def _views(self, split: str) -> list[View]:
-        return data.pick_views(self._layout, split, self.job.data)
+    def records(self, split: str) -> list[View]:
+        return data.pick_views(self.layout, split, self.job.data)
 
     def resolve(self) -> None:
-        scene.resolve_scene(self.job, self._layout)
+        scene.resolve_scene(self.job, self.layout)
 
     def check(self) -> None:
-        splits = self._layout.splits
+        splits = self.layout.splits
         check_pixels(
             self.job.data.root, {name: [v.image for v in views if v.image.is_file()] for name, views in splits.items()}
         )
         scene.check_cameras(splits.get("test", []), self.job.data)
-        scene.check_masks(self._views("all"))
-        whole = [view for view in self._views("all") if view.image.is_file() and (not view.mask or view.mask.is_file())]
+        scene.check_masks(self.records("all"))
+        whole = [
+            view for view in self.records("all") if view.image.is_file() and (not view.mask or view.mask.is_file())
+        ]
         read_each(
             "Loading views", whole, lambda view: bool(data.load_picture(view, self.job.data)), lambda view: view.image
         )
 
     def statistics(self) -> list[dict[str, Any]]:
-        return scene.view_table(self._layout, self.job.data)
+        return scene.view_table(self.layout, self.job.data)
 
     def draw_sample(self, sample: Batch) -> Tensor:
         """The view that the rays come from, with a person's vertices."""
-        view = next(view for view in self._views("train") if view.name == sample["meta"]["view"])
+        view = next(view for view in self.records("train") if view.name == sample["meta"]["view"])
         picture = data.load_picture(view, self.job.data)
         image = pictures.colour_picture(picture.colours / 255, picture.camera.lens.width).contiguous()
         points = picture.camera.project(view.pose.vertices.numpy()[::8]) if view.pose else np.zeros((0, 2))
         return draw_keypoints(image, torch.from_numpy(points)[None], colors="red", radius=0)
 
     def suggest(self) -> Suggestions:
-        return suggest(self._layout, self._views("train"))
+        return suggest(self.layout, self.records("train"))
 
     @property
     def samples_per_micro_batch(self) -> int:
@@ -94,12 +83,12 @@ class RenderingTask(CameraTask[RenderingJob]):
         return cast(int, self.job.data.views_per_micro_batch)
 
     def training_samples(self) -> Samples:
-        views, rays = self._views("train"), self.job.micro_batch_size // self.samples_per_micro_batch
+        views, rays = self.records("train"), self.job.micro_batch_size // self.samples_per_micro_batch
         picture = self.remembered(lambda index: data.load_picture(views[index], self.job.data))
         return Samples([v.name for v in views], lambda i: data.draw_rays(views[i], picture(i), rays, self.job.data))
 
     def scoring_samples(self, split: str) -> Samples:
-        views = self._views(split)
+        views = self.records(split)
         return Samples([view.name for view in views], lambda index: data.whole_view(views[index], self.job.data))
 
     def collate(self, samples: list[Batch]) -> Batch:
@@ -110,7 +99,7 @@ class RenderingTask(CameraTask[RenderingJob]):
     def build_model(self, first_start: bool) -> nn.Module:
         if not first_start:
             return Renderer(self.job, [])
-        return Renderer(self.job, self._views("train"), self._layout.depths[1] if self._layout.depths else None)
+        return Renderer(self.job, self.records("train"), self.layout.depths[1] if self.layout.depths else None)
 
     def transferable(self, model: Renderer, tensors: dict[str, Tensor], changed: set[str]) -> dict[str, Tensor]:
         field = {name.removeprefix("field."): tensor for name, tensor in tensors.items() if name.startswith("field.")}
@@ -132,22 +121,14 @@ class RenderingTask(CameraTask[RenderingJob]):
         if weight := self.job.loss.distortion:
             distance = model.rig.axes[2].norm() if model.warp is None else 1
             regulariser = weight * spread(passes[-1]) / distance
-        errors, parts = zip(*(self._error(output["rgb_map"], batch["colours"]) for output in outputs), strict=True)
-        return StepResult(
-            outputs[0],
-            torch.stack(errors).sum(),
-            parts[0] | dict(zip(("img_loss", "img_loss0"), errors, strict=False)),
-            {"rays": pictures.ray_swatches(outputs[0]["rgb_map"], batch["colours"])},
-            regulariser,
-        )
+        loss, parts = image_loss([output["rgb_map"] for output in outputs], batch["colours"], self.own_loss)
+        swatches = pictures.ray_swatches(outputs[0]["rgb_map"], batch["colours"])
+        return StepResult(outputs[0], loss, parts, {"rays": swatches}, regulariser)
 
     def evaluate(self, model: Renderer, batch: Batch) -> StepResult:
         maps = model.render_view(batch["meta"]["camera"], batch["meta"]["pose"])
-        error, parts = self._error(maps["rgb_map"][batch["scored"]], batch["colours"][batch["scored"]])
-        return StepResult(maps, error, parts | {"img_loss": error})
-
-    def _error(self, rendered: Tensor, truth: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        return named_loss((self._own_loss or F.mse_loss)(rendered, truth))
+        scored = batch["scored"]
+        return StepResult(maps, *image_loss([maps["rgb_map"][scored]], batch["colours"][scored], self.own_loss))
 
     def tally(self, output: dict[str, Tensor], batch: Batch) -> Totals:
         if "scored" not in batch:  # training rays
@@ -199,7 +180,7 @@ class RenderingTask(CameraTask[RenderingJob]):
         for pose in poses[:1] if is_file else poses:
             name = f"frame{self.job.data.first_frame + pose.frame:04d}.ply" if pose else "mesh.ply"
             views = (
-                [view for view in self._views("train") if view.pose and view.pose.frame == pose.frame] if pose else []
+                [view for view in self.records("train") if view.pose and view.pose.frame == pose.frame] if pose else []
             )
             write_mesh(model.field, self.job, views, out if is_file else out / name)
             yield out if is_file else out / name

@@ -75,9 +75,3 @@ def composite(traced: Traced, background: float) -> dict[str, Tensor]:
         "depth_map": depth,
         "disp_map": opacity / depth.clamp(min=1e-10),
     }
-
-
-def spread(traced: Traced) -> Tensor:
-    """The mean over rays of sum(w_i w_j |t_i - t_j|), which is least when a ray's weight is in one place."""
-    moments = traced.weights * traced.depths
-    return 2 * (moments * traced.weights.cumsum(1) - traced.weights * moments.cumsum(1)).sum(1).mean()

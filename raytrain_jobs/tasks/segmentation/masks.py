@@ -1,12 +1,9 @@
-"""Reads, checks, colours and writes masks."""
+"""Reads mask files."""
 
-import colorsys
 from pathlib import Path
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
-from torch import Tensor
+from PIL import ImageOps
 
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.vision.images import opened
@@ -62,26 +59,3 @@ def count_values(mask: np.ndarray) -> list[list[int]]:
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
     values, places = np.unique(flat[starts], return_inverse=True)
     return np.stack([values, np.bincount(places, np.diff(starts, append=len(flat)))], axis=1).astype(int).tolist()
-
-
-def palette(class_count: int) -> Tensor:
-    """uint8 [class_count, 3]. Class 0 is black; hues follow the golden angle, so few classes look far apart."""
-    shades = [
-        colorsys.hsv_to_rgb(index * 0.618 % 1, (1, 0.55)[index // 5 % 2], (1, 0.65)[index // 10 % 2])
-        for index in range(class_count - 1)
-    ]
-    return (255 * torch.tensor([(0, 0, 0), *shades])).to(torch.uint8)
-
-
-def overlay(image: Tensor, mask: Tensor, class_count: int) -> Tensor:
-    """uint8 [3, H, W]. Ignored pixels are white."""
-    colours = torch.cat([palette(class_count), torch.full((1, 3), 255, dtype=torch.uint8)])
-    return image.cpu() // 2 + colours[mask.cpu().long()].permute(2, 0, 1) // 2
-
-
-def mask_picture(mask: Tensor, class_count: int) -> Image.Image:
-    """With a palette whose index is the class, or 16-bit grey beyond 256 classes."""
-    picture = Image.fromarray(mask.cpu().numpy().astype(np.uint8 if class_count <= 256 else np.uint16))
-    if class_count <= 256:
-        picture.putpalette(palette(256).flatten().tolist())
-    return picture

@@ -128,7 +128,6 @@ def smp_options(config: Model) -> dict[str, Any]:
 
 def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:
     config, class_count = job.model, len(job.data.class_names)
-    pretrained = pretrained and config.pretrained and not config.init_from
     model: DeepLabV3 | SmpModel | OwnModel
     if config.factory:
         model = OwnModel(job)

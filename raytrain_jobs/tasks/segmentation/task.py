@@ -16,9 +16,10 @@ from raytrain_jobs.tasks.segmentation.augment import augment
 from raytrain_jobs.tasks.segmentation.config import SegmentationJob
 from raytrain_jobs.tasks.segmentation.layouts import read_layout
 from raytrain_jobs.tasks.segmentation.losses import segmentation_loss
-from raytrain_jobs.tasks.segmentation.masks import IGNORED, mask_picture, overlay
+from raytrain_jobs.tasks.segmentation.masks import IGNORED
 from raytrain_jobs.tasks.segmentation.metrics import confusion_matrix, summarise_confusion
 from raytrain_jobs.tasks.segmentation.model import build_model, smp_options
+from raytrain_jobs.tasks.segmentation.pictures import mask_picture, overlay
 from raytrain_jobs.tasks.segmentation.records import Layout, Record
 from raytrain_jobs.vision.backbones import resize
 from raytrain_jobs.vision.images import to_pillow
@@ -77,7 +78,7 @@ class SegmentationTask(BackboneTask[SegmentationJob]):
         return augment(sample, self.job.data.augment)
 
     def build_model(self, first_start: bool) -> nn.Module:
-        return build_model(self.job, first_start)
+        return build_model(self.job, self.wants_pretrained(first_start))
 
     def step(self, model: nn.Module, batch: Batch) -> StepResult:
         return self._scored(model(batch["image"]), batch)

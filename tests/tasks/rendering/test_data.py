@@ -43,21 +43,21 @@ def test_real_capture_warns_of_missing_images(shared, caplog):
     task = resolved(shared / "data/fox")
     assert (len(task.training_samples().names), len(task.scoring_samples("val").names)) == (43, 7)
     assert "lists 17 images that are missing" in caplog.text
-    assert task._views("val")[0].camera.lens.distortion[0] == 0.0578421
+    assert task.records("val")[0].camera.lens.distortion[0] == 0.0578421
 
 
 def test_a_figure_in_the_zju_mocap_layout(shared):
     task = resolved(shared / "data/cesium_man/walk", "neural_body", scale=0.5, val_frame_step=1)
     assert [name[-1] for name in task.scoring_samples("val").names[:4]] == list("1357")
     assert blank_psnr(task, "val") == pytest.approx(7.9, abs=0.15)
-    view = task._views("val")[9]
+    view = task.records("val")[9]
     columns, rows = view.camera.project(view.pose.vertices.numpy()).round().astype(int).T
     assert read_silhouette(view)[rows, columns].mean() > 0.88
 
 
 def test_half_of_a_persons_rays_hit_the_silhouette_and_none_its_edge(tiny_data):
     task = resolved(tiny_data("body"), "neural_body", boundary_band=3)
-    view = task._views("train")[0]
+    view = task.records("train")[0]
     rays, silhouette = task.training_samples().load(0), torch.from_numpy(read_silhouette(view)).float()
     columns, rows = view.camera.project((rays["origins"] + rays["directions"]).numpy()).round().astype(int).T
     around = torch.nn.functional.avg_pool2d(silhouette[None], 3, 1, 1, count_include_pad=False)[0][rows, columns]
@@ -97,7 +97,7 @@ def test_nerfstudio_features(tmp_path):
     write_capture(tmp_path, {"val_filenames": ["2.png"]}, {"fl_x": 40, "mask_path": "mask.png"}, "utf-8-sig")
     Image.fromarray(np.arange(192).reshape(12, 16) >= 96).save(tmp_path / "mask.png")
     task = resolved(tmp_path, background="white")
-    (view,) = task._views("val")
+    (view,) = task.records("val")
     assert (view.name, view.camera.lens.fx, view.camera.lens.cx, view.camera.lens.width) == ("2", 20, 7.5, 16)
     picture = load_picture(view, task.job.data)
     assert (picture.colours[0].tolist(), picture.pools[0].tolist()) == ([255, 204, 204], list(range(96, 192)))

@@ -16,7 +16,7 @@ from tests.support import mutations, resolved, save_image, write
 
 
 def cameras(task):
-    return [view.camera for view in sorted(task._views("all"), key=lambda view: view.name)]
+    return [view.camera for view in sorted(task.records("all"), key=lambda view: view.name)]
 
 
 def test_real_colmap_points_project_onto_their_observations_in_both_forms(shared):
@@ -24,7 +24,7 @@ def test_real_colmap_points_project_onto_their_observations_in_both_forms(shared
     lines = [line.split() for line in (root / "sparse_text/0/images.txt").read_text().splitlines() if line[:1] != "#"]
     rows = [line.split() for line in (root / "sparse_text/0/points3D.txt").read_text().splitlines() if line[:1] != "#"]
     points = {row[0]: [float(value) for value in row[1:4]] for row in rows}
-    by_name = {view.image.name: view.camera for view in resolved("rendering", root)._views("all")}
+    by_name = {view.image.name: view.camera for view in resolved("rendering", root).records("all")}
     for header, seen in zip(lines[::2], lines[1::2], strict=True):
         pairs = [
             (points[seen[i + 2]], [float(seen[i]), float(seen[i + 1])])

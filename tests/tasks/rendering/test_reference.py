@@ -18,6 +18,7 @@ from raytrain_jobs.tasks.rendering.fields.body import voxelise
 from raytrain_jobs.tasks.rendering.fields.lattice import corners, interpolate, number_sites
 from raytrain_jobs.tasks.rendering.fields.sparse import SparseConvolution, build_levels, with_empty_row
 from raytrain_jobs.tasks.rendering.layouts.transforms import frame_camera
+from raytrain_jobs.tasks.rendering.losses import spread
 from raytrain_jobs.tasks.rendering.metrics import person_scores, scene_scores
 from raytrain_jobs.tasks.rendering.records import Pose, padded_bounds
 from tests.support import history
@@ -119,7 +120,7 @@ def test_jitter_stays_between_midpoints():
 def test_the_distortion_regulariser():
     weights, depths = torch.rand(4, 6), torch.rand(4, 6).cumsum(1)
     pairs = weights[:, :, None] * weights[:, None] * (depths[:, :, None] - depths[:, None]).abs()
-    close(volume.spread(volume.Traced(weights, None, depths)), pairs.sum() / 4, 1e-4)
+    close(spread(volume.Traced(weights, None, depths)), pairs.sum() / 4, 1e-4)
 
 
 def test_positional_encoding(load):

@@ -4,6 +4,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
+import segmentation_models_pytorch as smp
 import torch
 from PIL import Image
 
@@ -33,6 +34,24 @@ def test_each_architecture_trains_on_one_image_of_any_size(architecture):
     assert sum(map(len, groups.values())) == len(list(model.parameters()))
     assert all(any(p.grad is not None and p.grad.any() for p in group) for group in groups.values())
     assert model.eval()(torch.zeros(1, 3, 9, 200)).shape == (1, 3, 9, 200)
+
+
+@pytest.mark.parametrize("merge", ["add", "cat"])
+def test_fpn_has_the_logits_and_gradients_of_the_library_that_it_comes_from(merge):
+    options = {"decoder_merge_policy": merge, "decoder_dropout": 0.0}
+    ours = model_of(architecture="fpn", backbone="resnet10t", options=options)[1]
+    stock = smp.FPN("tu-resnet10t", encoder_weights=None, classes=3, **options)
+    for part, own in zip(stock.children(), (ours.body, ours.head, ours.cls), strict=True):
+        part.load_state_dict(own.state_dict())
+    images = 255 * torch.rand(2, 3, 64, 96)
+    found, expected = ours(images), stock(ours.normalise(images))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    (found.square().mean() + expected.square().mean()).backward()
+    torch.testing.assert_close(
+        ours.head.p2.skip_conv.weight.grad, stock.decoder.p2.skip_conv.weight.grad, rtol=1e-2, atol=1e-3
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (ours(images) - expected).norm() < 0.1 * expected.norm()
 
 
 def test_model_settings_take_effect():

@@ -1,6 +1,8 @@
 """Recognises a data set's layout, and reads its head points."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from raytrain_jobs.tasks.counting.config import CountingJob
 from raytrain_jobs.tasks.counting.layouts import points_csv, published, tools
@@ -22,14 +24,13 @@ _FORMATS_OF_KEYS = {"labels": ("cvat", "coco", "csv"), "categories": ("cvat", "l
 
 
 def read_layout(job: CountingJob, root: Path) -> Layout:
+    def own_record(name: str, image: Path, entry: Mapping[str, Any]) -> Record:
+        return Record(name, image, as_points(entry["points"]))
+
     if job.data.factory:
-        format, splits = (
-            "auto",
-            own_records(job, root, lambda name, image, entry: Record(name, image, as_points(entry["points"]))),
-        )
+        format, splits = "auto", own_records(job, root, own_record)
     else:
         format, splits = recognise(root, job.data, _READERS)
-    refuse_unused_keys(
-        job.data, tuple(key for key, formats in _FORMATS_OF_KEYS.items() if format not in formats), format
-    )
+    unused = tuple(key for key, formats in _FORMATS_OF_KEYS.items() if format not in formats)
+    refuse_unused_keys(job.data, unused, format)
     return Layout(splits, format)

@@ -25,14 +25,14 @@ _READERS = {
 
 
 def read_layout(job: RenderingJob, root: Path) -> Layout:
-    def own_view(name: str, image: Path, entry: Mapping[str, Any]) -> View:
+    def own_record(name: str, image: Path, entry: Mapping[str, Any]) -> View:
         height, width = upright_size(image)
         camera = transforms.frame_camera(dict(entry), width, height)
         mask = root / entry["mask"] if entry.get("mask") else None
         return View(name, image, Camera(camera.lens.resized(width, height), camera.rotation, camera.translation), mask)
 
     if job.data.factory:
-        format, layout = "auto", Layout(with_validation(own_records(job, root, own_view), job.data))
+        format, layout = "auto", Layout(with_validation(own_records(job, root, own_record), job.data))
     else:
         format, layout = recognise(root, job.data, _READERS)
     refuse_unused_keys(job.data, ("holdout_every",) if format in ("zju_mocap", "easymocap") else _PERSON_KEYS, format)

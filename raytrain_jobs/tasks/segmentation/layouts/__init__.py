@@ -1,7 +1,9 @@
 """Recognises a data set's layout, and pairs its images with their masks."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from raytrain_jobs.tasks.segmentation.config import SegmentationJob
 from raytrain_jobs.tasks.segmentation.layouts import ade20k, cityscapes, coco, folders, parquet, voc
@@ -20,15 +22,14 @@ _READERS = {
 
 
 def read_layout(job: SegmentationJob, root: Path) -> Layout:
+    def own_record(name: str, image: Path, entry: Mapping[str, Any]) -> Record:
+        return Record(name, image, root / entry["mask"])
+
     if job.data.factory:
-        format, layout = (
-            "auto",
-            Layout(own_records(job, root, lambda name, image, entry: Record(name, image, root / entry["mask"]))),
-        )
+        format, layout = "auto", Layout(own_records(job, root, own_record))
     else:
         format, layout = recognise(root, job.data, _READERS)
+    has_colours = format in ("folders", "voc") and layout.depends_on
     refuse_unused_keys(job.data, () if format in ("coco", "parquet") else ("labels",), format)
-    refuse_unused_keys(
-        job.data, () if format in ("folders", "voc") and layout.depends_on else ("unknown_colors",), format
-    )
+    refuse_unused_keys(job.data, () if has_colours else ("unknown_colors",), format)
     return replace(layout, format=format)
