@@ -1,18 +1,29 @@
 """CPU seconds of training until a scene at 100 x 100 reaches a PSNR, on one thread. Validating is not counted."""
 
-import math
 import os
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 
 import raytrain_jobs
 from benchmarks.jobs import rendering_job
-from benchmarks.measure import Result, Setting, ratio, summary
+from benchmarks.measure import Result, Setting, interleave, ratio, summary
 from raytrain_jobs.tasks.rendering.task import RenderingTask
 
 _MOST_SECONDS = 300
+_GRID = {
+    "model": {"name": "grid", "resolution": 24, "growth": [[50, 48], [200, 80]]},
+    "optimizer": {"lr": 0.3},
+    "train": {"steps": 1500, "batch_size": 1024, "micro_batch_size": 1024},
+}
+_NERF = {
+    "model": {"name": "nerf", "width": 64, "depth": 4, "samples": 32, "fine_samples": 0},
+    "optimizer": {"lr": 0.005},
+    "train": {"steps": 10**4, "batch_size": 512, "micro_batch_size": 512},
+}
 
 
 class Racing(RenderingTask):
@@ -30,6 +41,9 @@ class Racing(RenderingTask):
             self._seconds, self._since = self._seconds + time.process_time() - self._since, None
         return super().evaluate(model, batch)
 
+    def score_sample(self, totals):
+        return super().summarise(totals).metrics  # one view's score must not end the race
+
     def summarise(self, totals):
         found = super().summarise(totals)
         if "views" in totals:
@@ -39,38 +53,21 @@ class Racing(RenderingTask):
         return found
 
 
-def _race(setting: Setting, goal: float, sections: dict, train: dict) -> list[tuple[float, float]]:
+def _race(setting: Setting, goal: float, recipe: dict, validate_every: int) -> float:
+    """Between the two validations on either side of the goal; the time limit if it is never reached."""
     Racing.goal, Racing.scores = goal, []
-    job = rendering_job(setting, train, cpus=1, gpu=False) | {"task": f"{__name__}:Racing"} | sections
+    train = recipe["train"] | {"validate_every": validate_every}
+    job = recipe | rendering_job(setting, train, cpus=1, gpu=False) | {"task": f"{__name__}:Racing"}
     with suppress(raytrain_jobs.RunStopped):
-        raytrain_jobs.train(job)
-    return Racing.scores
-
-
-def _seconds_to(goal: float, scores: list[tuple[float, float]]) -> float:
-    """Between the two validations on either side."""
-    for (before, low), (after, high) in zip([(0.0, 0.0), *scores], scores, strict=False):
+        raytrain_jobs.train(job | {"schedule": {"name": "exponential"}})
+    for (before, low), (after, high) in pairwise([Racing.scores[0], *Racing.scores]):
         if high >= goal:
-            return before + (after - before) * (goal - low) / (high - low)
-    return math.inf
+            return after - (after - before) * (high - goal) / (high - low or 1)
+    return _MOST_SECONDS
 
 
 def measure(setting: Setting) -> Iterator[Result]:
-    growth = {"name": "grid", "resolution": 24, "growth": [[50, 48], [200, 80]]}
-    recipe = {"model": growth, "optimizer": {"lr": 0.3}, "schedule": {"name": "exponential"}}
-    grid = _race(
-        setting, 30, recipe, {"steps": 1500, "validate_every": 25, "batch_size": 1024, "micro_batch_size": 1024}
-    )
-    network = {"name": "nerf", "width": 64, "depth": 4, "samples": 32, "fine_samples": 0}
-    recipe = {"model": network, "optimizer": {"lr": 0.005}}
-    nerf = _race(
-        setting, 22, recipe, {"steps": 10**4, "validate_every": 100, "batch_size": 512, "micro_batch_size": 512}
-    )
-    slow, fast = min(_seconds_to(22, nerf), nerf[-1][0]), _seconds_to(22, grid)
-    yield ratio("CPU time to 22 dB, a 4 x 64 NeRF against the grid", [slow], [fast], "s", least=10)
-    yield summary(
-        "CPU seconds of the grid to 30 dB",
-        [min(_seconds_to(30, grid), _MOST_SECONDS)],
-        most=60,
-        detail=f"It ended at {grid[-1][1]:.1f} dB",
-    )
+    contenders = {"grid": partial(_race, setting, 22, _GRID, 10), "nerf": partial(_race, setting, 22, _NERF, 100)}
+    seconds = interleave(contenders, setting.repeats)
+    yield ratio("CPU time to 22 dB, a 4 x 64 NeRF against the grid", seconds["nerf"], seconds["grid"], "s", least=10)
+    yield summary("CPU seconds of the grid to 30 dB", [_race(setting, 30, _GRID, 100)], most=60)

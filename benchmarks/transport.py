@@ -40,7 +40,7 @@ def measure(setting: Setting) -> Iterator[Result]:
             name: lambda term=term, count=count: _gradient(term, count, setting.device) for name, term in terms.items()
         }
         (dense, theirs), (ours, mine) = (
-            zip(*rounds[1:], strict=True) for rounds in interleave(contenders, 2 * setting.repeats).values()
+            zip(*rounds[1:], strict=True) for rounds in interleave(contenders, 1 + 5 * setting.repeats).values()
         )
         yield ratio(f"transport, {count} points, against dense Sinkhorn", dense, ours, "ms", least=target)
         yield summary(

@@ -1,0 +1,52 @@
+"""That the benchmarks run and measure what they say. No timing is asserted."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks import jobs
+from benchmarks.measure import Setting, peak_mib, ratio
+from benchmarks.turns import Contender, race
+from tests.support import REPOSITORY, clean_environment
+
+
+def test_a_ratio_is_the_median_of_the_rounds_and_is_held_against_its_target():
+    above, below = [2, 30, 12], [1, 10, 2]
+    found = ratio("x", above, below, "s", least=3.5)
+    assert (found.value, found.spread, found.target, found.met) == (3, [2, 6], 3.5, False)
+    assert ratio("x", above, below, "s", most=3.5).met
+
+
+def test_peak_memory_is_the_commands_own_and_not_its_parents():
+    peak, output = peak_mib([sys.executable, "-c", "print(len(b'x' * 100 * 2**20))"])
+    assert (peak, output) == (pytest.approx(115, abs=15), str(100 * 2**20))
+
+
+def write_steps(job, seat):
+    for step in range(job["train"]["steps"]):
+        jobs.before_step(job, step)
+        with job["log"].open("a") as log:
+            log.write(job["name"])
+
+
+@pytest.mark.slow
+def test_contenders_take_turns_in_alternating_order(tmp_path):
+    log = tmp_path / "log"
+    contenders = {name: Contender(write_steps, {"name": name, "log": log, "train": {"batch_size": 1}}) for name in "ab"}
+    rates = race(Setting(tmp_path, torch.device("cpu"), 1, None, None), contenders, turn_steps=2)
+    assert log.read_text() == "aabbbbaa" * 3
+    assert [len(rounds) for rounds in rates.values()] == [5, 5]
+
+
+@pytest.mark.slow
+def test_the_loop_comparisons_need_no_ray(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
+    command = [sys.executable, "-m", "benchmarks", "--json", "--repeats", "1", "--only", "transport", "loops"]
+    output = subprocess.check_output(command, env=clean_environment(PYTHONPATH=f"{tmp_path}:{REPOSITORY}"))
+    results = {result["name"]: result for result in json.loads(output)["results"]}
+    assert all({"value", "target", "met"} <= result.keys() for result in results.values())
+    assert results["transport, 1500 points, relative gradient error"]["met"]
+    assert results["counting against the plain loop"]["target"] == 1.3
