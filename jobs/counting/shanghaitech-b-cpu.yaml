@@ -10,5 +10,6 @@ model: {backbone: resnet18.a1_in1k, stages: 4, decoder: [64], reduction: 8}
 loss: {ot_weight: 0.02}  # the transport gradient grows as crops get smaller
 optimizer: {name: adamw, lr: 0.001, weight_decay: 0.01}
 schedule: {name: cosine, warmup: 40}
-train: {steps: 1000, batch_size: 8, micro_batch_size: 4, validate_every: 250, ema: 0.99}
+# It validates only at the end: a few images are too noisy to pick among earlier weights.
+train: {steps: 1000, batch_size: 8, micro_batch_size: 4, validate_every: 1000, ema: 0.99}
 run: {workers: 2}
