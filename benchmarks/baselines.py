@@ -1,4 +1,4 @@
-"""What people run instead. All get this package's data pipeline in loader processes, and the same network."""
+"""What people run instead. All get this package's augmentation in loader processes, without its image cache."""
 
 from functools import wraps
 from pathlib import Path
@@ -35,6 +35,9 @@ class _Crops(Dataset):
 def prepare(job: dict, workers: int = 1):
     task = build_task(job | {"run": job["run"] | {"cache_mb": 0}})
     resolve_job(task)
+    if torch.cuda.is_available():  # as this package does
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision("high")
     crops, size = _Crops(task), task.job.train.batch_size // workers
     sampler = RandomSampler(crops, num_samples=size * task.job.train.steps)
     options = {"num_workers": 8 if torch.cuda.is_available() else 1, "pin_memory": torch.cuda.is_available()}

@@ -4,8 +4,11 @@ import json
 import sys
 from collections.abc import Iterator
 from importlib import import_module
+from pathlib import Path
 
 from benchmarks.measure import Result, Setting, peak_mib, ratio
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.history import read_history
 from raytrain_jobs.tasks import TASK_NAMES
 
 _STEPS = 50
@@ -23,3 +26,10 @@ def measure(setting: Setting) -> Iterator[Result]:
             peak_mib([*command, f"name={task}-{steps}", f"train.steps={steps}"])[0] for steps in (10 * _STEPS, _STEPS)
         )
         yield ratio(f"{task}, peak memory after ten times the steps", [long], [short], "MiB", most=1.1)
+        if setting.device.type == "cuda":
+            long, short = (_gpu_mib(setting.folder / f"{task}-{steps}") for steps in (10 * _STEPS, _STEPS))
+            yield ratio(f"{task}, the same on the GPU", [long], [short], "MiB", most=1.1)
+
+
+def _gpu_mib(run: Path) -> float:
+    return max(row["value"] for row in read_history(RunFolder.at(run)) if row["name"] == "peak_memory_bytes") / 2**20

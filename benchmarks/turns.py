@@ -50,7 +50,8 @@ class Contender:
 
 def race(setting: Setting, contenders: dict[str, Contender], turn_steps: int = 0) -> dict[str, list[float]]:
     """Samples a second in each round. A first round, which fills caches and compiles, is left out."""
-    turn_steps = turn_steps or jobs.EPOCH_STEPS * (10 if setting.device.type == "cuda" else 1)
+    # A GPU's turn is far longer than the 16 batches that its loaders may have ready.
+    turn_steps = turn_steps or jobs.EPOCH_STEPS * (100 if setting.device.type == "cuda" else 1)
     rounds, turns = 1 + _ROUNDS_A_REPEAT * setting.repeats, {}
     with ExitStack() as stack:
         for name, contender in contenders.items():

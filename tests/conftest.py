@@ -1,11 +1,15 @@
 import copy
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 import raytrain_jobs
+from raytrain_jobs.runtime.garbage import THRESHOLDS
 from tests.support import FAKE_AWS, REPOSITORY, TINY_JOBS, write_tiny_data
+
+gc.set_threshold(*THRESHOLDS)
 
 
 @pytest.fixture(scope="session")

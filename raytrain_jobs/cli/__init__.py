@@ -1,6 +1,5 @@
 """The command line. It parses and prints, and imports neither torch nor Ray until a command runs."""
 
-import atexit
 import gc
 import sys
 from collections.abc import Callable
@@ -52,7 +51,6 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours
         arguments = sys.argv[1:]
         gc.set_threshold(*THRESHOLDS)
-        atexit.register(gc.freeze)  # or Python looks through every object once more before it ends
     try:
         try:
             app(arguments, exit_on_error=False, print_error=False, result_action="return_none")

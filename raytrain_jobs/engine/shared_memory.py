@@ -19,7 +19,7 @@ def shared_rows(worker: Worker, count: int, length: int, like: Tensor) -> Tensor
 
     The file behind them has no name, so it is not bound by the size of /dev/shm, and a kill leaves nothing behind.
     """
-    if not (like.is_cpu and 1 < worker.world_size <= _MOST_WORKERS):
+    if not (like.is_cpu and like.is_floating_point() and 1 < worker.world_size <= _MOST_WORKERS):
         return None
     size, memory = count * length * like.element_size(), None
     with ExitStack() as stack:

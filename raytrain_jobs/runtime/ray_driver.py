@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
@@ -129,9 +129,14 @@ class _Supervisor:
             log.debug("Ray Train failed.", exc_info=error)
             raise self._explain(error) from error
 
+    def _collect(self, stop: bool) -> Mail:
+        mail: Mail = ray.get(self._mailbox.collect.remote(stop))
+        if mail.controller:
+            self._controller = ray.get(mail.controller)
+        return mail
+
     def _read_mail(self) -> None:
-        mail: Mail = ray.get(self._mailbox.collect.remote(self._stop.is_set()))
-        self._controller = mail.controller or self._controller
+        mail = self._collect(self._stop.is_set())
         self._watchdog.observe(mail.activities)
         for message in mail.messages():
             if isinstance(message, Fault):
@@ -161,14 +166,13 @@ class _Supervisor:
 
     def _abort(self, fit: Future[Any]) -> None:
         while not fit.done() and self._controller is None:
-            self._controller = ray.get(self._mailbox.collect.remote(True)).controller
+            self._collect(stop=True)
             wait([fit], timeout=BEAT_SECONDS)
         if not fit.done():
-            with suppress(ray.exceptions.RayError):  # it has ended by itself
-                (controller := ray.get(self._controller)).abort.remote()
-                if not wait([fit], timeout=10).done:
-                    ray.kill(controller)
-            wait([fit], timeout=10)
+            self._controller.abort.remote()
+            if not wait([fit], timeout=10).done:
+                ray.kill(self._controller)
+                wait([fit], timeout=10)
 
     def _explain(self, error: BaseException) -> RunError:
         failures = getattr(error, "worker_failures", None)

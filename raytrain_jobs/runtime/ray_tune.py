@@ -1,5 +1,6 @@
 """Runs a study's trials under Ray Tune, whose schedulers stop the poor ones."""
 
+import gc
 import logging
 import math
 import os
@@ -99,6 +100,7 @@ def run_study(study: Study, trial_function: TrialFunction) -> bool:
 
 def _run_trial(trial_function: TrialFunction, config: dict[str, Any]) -> None:
     os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "120"  # for a stopped trial to clear up before the next begins
+    gc.collect()  # what the trial before left in this process
     trial_function(config, tune.report)
 
 

@@ -36,6 +36,8 @@ def _restore_mode(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Non
     layer.training = layer.was_training
 
 
-def _in_float32(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+def _in_float32(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """Autocast does this on a GPU. On a CPU, group norm takes four times as long in bf16."""
-    return inputs[0].float()
+    if inputs and getattr(inputs[0], "dtype", None) == torch.bfloat16 and torch.is_autocast_enabled("cpu"):
+        return (inputs[0].float(), *inputs[1:])
+    return inputs

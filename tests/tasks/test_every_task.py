@@ -93,3 +93,14 @@ def test_a_run_of_format_1_loads_predicts_and_resumes(tmp_path, name):
     assert not (run / "earlier").exists()
     assert [step for step, _ in history(run, "train", "loss")] == [2, 4, 6]
     assert resumed.metrics == pytest.approx(json.loads((kept / "unbroken.json").read_text()), rel=1e-2)
+
+
+def test_a_search_of_format_1_opens_and_continues(ray_cluster, tmp_path):
+    kept = shutil.copytree(REPOSITORY / "tests/fixtures/format-1", tmp_path / "kept")
+    search, moved = kept / "search", f"data.root={kept / 'rendering/data'}"
+    scores = [max(score for _, score in t["curve"]) for t in json.loads((search / "search.json").read_text())["trials"]]
+    assert raytrain_jobs.eval(search, moved).metrics["psnr"] == pytest.approx(max(scores), rel=1e-3)
+    assert "trial-001" in raytrain_jobs.report(search, out=tmp_path / "page.html").out.read_text()
+    trials = raytrain_jobs.tune(search / "job.yaml", moved, f"run.storage={kept}", "tune.trials=3").trials
+    assert [trial["score"] for trial in trials[:2]] == scores
+    assert (trials[2]["state"], trials[2]["step"]) == ("finished", 4)

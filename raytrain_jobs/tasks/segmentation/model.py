@@ -36,6 +36,10 @@ def _plain(logits: Tensor) -> Tensor:
     return logits.float().contiguous()
 
 
+def _plain_input(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return _plain(*inputs)
+
+
 class _Sum(nn.Module):
     """FPN stacks its maps to add them, which copies them out of the channels-last format."""
 
@@ -82,7 +86,7 @@ class SmpModel(nn.Module):
             self.head.merge = _Sum()
         for layer in self.cls.children():
             if isinstance(layer, nn.Upsample):
-                layer.register_forward_pre_hook(lambda layer, inputs: _plain(*inputs))
+                layer.register_forward_pre_hook(_plain_input)
         self._is_dpt = config.architecture == "dpt"
         self._multiple = 2 * self.body.output_stride if self._is_dpt else 32
         self._least_side = _LEAST_SIDE.get(config.architecture, 0)

@@ -1,4 +1,5 @@
 import csv
+import pickle
 import shutil
 from typing import get_args
 
@@ -44,6 +45,7 @@ def test_fpn_has_the_logits_and_gradients_of_the_library_that_it_comes_from(merg
     for part, own in zip(stock.children(), (ours.body, ours.head, ours.cls), strict=True):
         part.load_state_dict(own.state_dict())
     images = 255 * torch.rand(2, 3, 64, 96)
+    ours = pickle.loads(pickle.dumps(ours))  # as for a process pool
     found, expected = ours(images), stock(ours.normalise(images))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
     (found.square().mean() + expected.square().mean()).backward()
