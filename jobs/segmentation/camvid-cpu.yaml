@@ -1,5 +1,5 @@
 # raytrain-jobs train jobs/segmentation/camvid-cpu.yaml data.root=path/to/CamVid
-# CamVid (SegNet edition) in about 10 minutes on two cores. Scores: docs/performance.md.
+# CamVid (SegNet edition) in under 10 minutes on two cores. Scores: docs/performance.md.
 name: camvid-cpu
 task: segmentation
 data:
