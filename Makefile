@@ -20,9 +20,9 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -m 'cluster and not slow'
-	$(BIN)/pytest -m 'not cluster' --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -m 'not cluster and not slow' --numprocesses 2 --dist loadfile
 
-# More faults on real Ray. With them, `make test` would take half an hour on two cores.
+# More faults on real Ray, and the benchmarks' own tests. With them, `make test` would take half an hour on two cores.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
 

@@ -1,10 +1,13 @@
 """Worker counts on plain Gloo processes. tests/runtime has the same on Ray."""
 
+import os
+
 import pytest
 
 import raytrain_jobs
+from raytrain_jobs.runtime.faults import is_lost_machine
 from tests.engine.gloo import rank_main, rank_main_on_its_own_machine
-from tests.support import TINY_JOBS, assert_same_weights, history, status
+from tests.support import TINY_JOBS, assert_same_weights, before_step, history, status
 from tests.toy import ToyTask
 
 
@@ -54,3 +57,18 @@ def test_shared_memory_gives_the_bits_of_gloo_over_several_buckets(train_on, tin
     job, larger = tiny_job("segmentation"), ("model.backbone=resnet10t", "train.steps=3")
     apart = train_on(2, job, *larger, "name=apart", main=rank_main_on_its_own_machine)
     assert_same_weights(train_on(2, job, *larger), apart)
+
+
+def rank_main_until_rank_1_goes(values, rank, world_size, store):
+    if rank == 1:
+        with before_step(3, lambda: os._exit(0)):
+            rank_main(values, rank, world_size, store)
+    with pytest.raises(RuntimeError) as raised:
+        rank_main(values, rank, world_size, store)
+    (store.parent / "is-lost").write_text(str(is_lost_machine(raised.value)))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_worker_that_goes_before_the_exchange_counts_as_a_lost_machine(train_on, toy_job, tmp_path, exact):
+    train_on(2, toy_job, f"train.exact={exact}", main=rank_main_until_rank_1_goes)
+    assert (tmp_path / "is-lost").read_text() == "True"
