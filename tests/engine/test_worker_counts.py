@@ -1,10 +1,12 @@
 """Worker counts on plain Gloo processes. tests/runtime has the same on Ray."""
 
 import os
+from unittest.mock import patch
 
 import pytest
 
 import raytrain_jobs
+from raytrain_jobs.engine import exchange
 from raytrain_jobs.runtime.faults import is_lost_machine
 from tests.engine.gloo import rank_main, rank_main_on_its_own_machine
 from tests.support import TINY_JOBS, assert_same_weights, before_step, history, status
@@ -53,10 +55,16 @@ def test_a_micro_batch_without_a_gradient_does_not_hang_the_others(train_on, toy
     assert_same_weights(train_on(2, toy_job, *overrides), raytrain_jobs.train(toy_job, *overrides).run, tolerance=1e-4)
 
 
+def rank_main_counting_shared_sums(values, rank, world_size, store):
+    with patch.object(exchange, "add_rows", wraps=exchange.add_rows) as add_rows:
+        rank_main(values, rank, world_size, store)
+    assert add_rows.call_count >= 2 * values["train"]["steps"]
+
+
 def test_shared_memory_gives_the_bits_of_gloo_over_several_buckets(train_on, tiny_job):
     job, larger = tiny_job("segmentation"), ("model.backbone=resnet10t", "train.steps=3")
     apart = train_on(2, job, *larger, "name=apart", main=rank_main_on_its_own_machine)
-    assert_same_weights(train_on(2, job, *larger), apart)
+    assert_same_weights(train_on(2, job, *larger, main=rank_main_counting_shared_sums), apart)
 
 
 def rank_main_until_rank_1_goes(values, rank, world_size, store):
