@@ -1,4 +1,4 @@
-# docker build -f cluster/Dockerfile -t raytrain-jobs:0.1.1 .
+# docker build -f cluster/Dockerfile -t raytrain-jobs:0.2.0 .
 # PyTorch's wheels bring CUDA with them, so this one image serves heads and GPU workers.
 FROM python:3.11-slim
 

@@ -19,7 +19,7 @@ spec:
         restartPolicy: Never
         containers:
           - name: head
-            image: raytrain-jobs:0.1.1
+            image: raytrain-jobs:0.2.0
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
@@ -38,7 +38,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: worker
-              image: raytrain-jobs:0.1.1
+              image: raytrain-jobs:0.2.0
               env:
                 - {name: RAYTRAIN_JOBS_CACHE, value: /cache}
               volumeMounts:

@@ -23,7 +23,7 @@ spec:
           serviceAccountName: raytrain-jobs  # with access to the bucket
           containers:
             - name: head
-              image: raytrain-jobs:0.1.1
+              image: raytrain-jobs:0.2.0
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -36,6 +36,6 @@ spec:
             serviceAccountName: raytrain-jobs
             containers:
               - name: worker
-                image: raytrain-jobs:0.1.1
+                image: raytrain-jobs:0.2.0
                 resources:
                   limits: {cpu: "7", memory: 28Gi, nvidia.com/gpu: "1"}

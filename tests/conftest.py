@@ -1,12 +1,14 @@
 import copy
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 import raytrain_jobs
 from raytrain_jobs.runtime.garbage import THRESHOLDS
+from tests import buckets
 from tests.support import FAKE_AWS, REPOSITORY, TINY_JOBS, write_tiny_data
 
 gc.set_threshold(*THRESHOLDS)
@@ -22,8 +24,7 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def ray_cluster(_own_cache):
-    """One local Ray for all tests that train in this process."""
+def _shared_ray(_own_cache):
     from raytrain_jobs.runtime.ray_session import environment, local_ray
 
     with (
@@ -31,6 +32,18 @@ def ray_cluster(_own_cache):
         local_ray(cpus=3),
     ):
         yield
+
+
+@pytest.fixture
+def ray_cluster(_shared_ray):
+    """One local Ray for all tests that train in this process. A test that leaves it short fails, and not the next."""
+    from tests.runtime.leaks import require_all_back
+
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():  # a bare `fit` leaves its own
+        signal.signal(number, handler)
+    require_all_back()
 
 
 @pytest.fixture(scope="session")
@@ -85,19 +98,43 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def s3_server():
-    from tests.s3 import Server
-
-    server = Server()
+    server = buckets.S3Server()
     yield server
     server.stop()
 
 
-@pytest.fixture
-def bucket(s3_server, monkeypatch):
-    from tests.s3 import Bucket
+@pytest.fixture(scope="session")
+def gcs_server():
+    server = buckets.GcsServer()
+    yield server
+    server.stop()
 
-    monkeypatch.setattr("raytrain_jobs.storage.lock.RENEW_SECONDS", 0.2)
-    return Bucket(s3_server)
+
+def _store(kind, request):
+    if kind == "disk":
+        return buckets.Disk(request.getfixturevalue("tmp_path") / "disk")
+    request.getfixturevalue("monkeypatch").setattr("raytrain_jobs.storage.lock.RENEW_SECONDS", 0.2)
+    return {"s3": buckets.S3Bucket, "gcs": buckets.GcsBucket}[kind](request.getfixturevalue(f"{kind}_server"))
+
+
+@pytest.fixture(params=["disk", "s3", "gcs"])
+def store(request):
+    return _store(request.param, request)
+
+
+@pytest.fixture(params=["s3", "gcs"])
+def bucket(request):
+    return _store(request.param, request)
+
+
+@pytest.fixture
+def s3_bucket(request):
+    return _store("s3", request)
+
+
+@pytest.fixture
+def gcs_bucket(request):
+    return _store("gcs", request)
 
 
 @pytest.fixture(scope="session")
@@ -116,7 +153,30 @@ def trained(tiny_data, tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Several clusters at once would starve each other, so `make test` runs their tests one by one."""
+    """Several clusters at once would starve each other, so their tests take turns in one process, the shared last."""
     for item in items:
         if "ray_cluster" in item.fixturenames or "cluster" in item.path.name:
             item.add_marker(pytest.mark.cluster)
+        item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("cluster") else item.path.stem))
+    items.sort(key=lambda item: (not item.get_closest_marker("cluster"), "ray_cluster" in item.fixturenames))
+
+
+@pytest.hookimpl(tryfirst=True, optionalhook=True)
+def pytest_timeout_set_timer(item, settings):
+    """Of all that a signal's handler may raise, only SystemExit and Ctrl-C get through a `ray.get`.
+
+    The alarm repeats, in case the clearing up hangs as well.
+    """
+
+    def give_up(number, frame):
+        raise SystemExit("The test has run past its time limit.")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, settings.timeout, 45)
+    return True
+
+
+@pytest.hookimpl(tryfirst=True, optionalhook=True)
+def pytest_timeout_cancel_timer(item):
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return True

@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.eval import EvalResult
 
 
-def eval(run: str, /, *overrides: str, split: str = "val", weights: str = "best", json: Json = False) -> None:
+def eval(
+    run: str,
+    /,
+    *overrides: str,
+    split: str = "val",
+    weights: str = "best",
+    refuse_code: bool = False,
+    json: Json = False,
+) -> None:
     """Score a run's weights, and write a score for each sample.
 
     Args:
@@ -18,8 +26,13 @@ def eval(run: str, /, *overrides: str, split: str = "val", weights: str = "best"
         overrides: Where the data is and how inference runs, as key=value: data.root=other.
         split: train, val, test or all.
         weights: best or last.
+        refuse_code: Refuse weights whose job names Python code, instead of importing it.
     """
-    run_and_print(lambda: raytrain_jobs.eval(run, *overrides, split=split, weights=weights), _describe, json)
+    run_and_print(
+        lambda: raytrain_jobs.eval(run, *overrides, split=split, weights=weights, refuse_code=refuse_code),
+        _describe,
+        json,
+    )
 
 
 def _describe(console: Console, result: "EvalResult") -> None:

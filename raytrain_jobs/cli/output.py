@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -50,5 +52,7 @@ def print_error(error: Exception, as_json: bool) -> None:
     message = "\n".join([str(error), *getattr(error, "__notes__", [])])
     text = message if isinstance(error, RunStopped) else f"Error: {message}"
     plain_console(sys.stderr).print(printable(text), style="red")
+    if os.environ.get("RAYTRAIN_JOBS_TRACEBACK"):
+        traceback.print_exception(error)
     if as_json:
         print(json.dumps({"error": message}))

@@ -14,6 +14,7 @@ def predict(
     probabilities: bool = False,
     workers: int = 0,
     weights: str = "best",
+    refuse_code: bool = False,
     json: Json = False,
 ) -> None:
     """Write a run's predictions for new input.
@@ -27,13 +28,22 @@ def predict(
         probabilities: For segmentation, also write each class's probabilities.
         workers: Spread the images over this many Ray workers; 0 predicts in this process.
         weights: best or last.
+        refuse_code: Refuse weights whose job names Python code, instead of importing it.
     """
     if orbit and input and "=" in input and not Path(input).exists():
         overrides = (input, *overrides)
         input = None
     run_and_print(
         lambda: raytrain_jobs.predict(
-            run, input, *overrides, out=out, orbit=orbit, probabilities=probabilities, workers=workers, weights=weights
+            run,
+            input,
+            *overrides,
+            out=out,
+            orbit=orbit,
+            probabilities=probabilities,
+            workers=workers,
+            weights=weights,
+            refuse_code=refuse_code,
         ),
         describe_files,
         json,

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.places import writing_into
 from raytrain_jobs.commands.train import check_placement
 from raytrain_jobs.config.loading import JobSource, read_job
@@ -17,10 +18,10 @@ from raytrain_jobs.engine.plan import Plan
 from raytrain_jobs.engine.seeding import Purpose, restored_generators, seed_generators
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.folder import RunFolder, write_whole
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.vision.images import to_pillow
-from raytrain_jobs.vision.outputs import refuse_to_overwrite, signed, write_output
+from raytrain_jobs.vision.outputs import refuse_to_overwrite, signed
 
 _SHEET_SAMPLES, _SHEET_COLUMNS, _CELL_WIDTH = 12, 3, 480
 
@@ -36,6 +37,7 @@ class CheckResult:
     """A picture of augmented training samples with their labels."""
 
 
+@command
 def check(job: JobSource, *overrides: str, out: str | os.PathLike[str] | None = None) -> CheckResult:
     """Lists every fault in a job's data, summarises its labels, and draws a sheet of samples.
 
@@ -100,5 +102,5 @@ def _write_sheet(sheet: bytes, task: Task, out: str | os.PathLike[str] | None) -
         return storage.child(name).location
     with writing_into(out) as path:
         refuse_to_overwrite([path])
-        write_output(path, sheet)
+        write_whole(path, sheet)
     return path

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.train import TrainResult, train
 from raytrain_jobs.config.yaml import dump_yaml
 from raytrain_jobs.errors import InputError
@@ -19,6 +20,7 @@ class DemoResult(TrainResult):
     """That metric for a predictor that learns nothing."""
 
 
+@command
 def demo(task: str = "segmentation", *, out: str | os.PathLike[str] = "raytrain-demo") -> DemoResult:
     """Generates a small data set and a job file, and trains it on two Ray workers. Nothing is downloaded.
 

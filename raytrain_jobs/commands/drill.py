@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.train import train_task
 from raytrain_jobs.config.loading import JobSource, read_job
 from raytrain_jobs.console.messages import progress_console, quietly
@@ -12,7 +13,7 @@ from raytrain_jobs.engine.opening import resolve_job
 from raytrain_jobs.engine.plan import Plan, check_worker_count
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError, RunError
-from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes, unique_stamp
 from raytrain_jobs.storage.weights import read_weights
 from raytrain_jobs.tasks import build_task, task_type_of
 
@@ -36,6 +37,7 @@ class DrillResult:
     """The unbroken and the disturbed run folder. They are kept only if they differ."""
 
 
+@command
 def drill(job: JobSource, *overrides: str) -> DrillResult:
     """Kills and resizes a short exact run of a job, and compares it with an unbroken one.
 
@@ -49,7 +51,7 @@ def drill(job: JobSource, *overrides: str) -> DrillResult:
     with progress_console() as console:
         task = build_task(read_job(job, [f"train.steps={_STEPS}", *overrides, "train.exact=true"]))
         resolve_job(task)
-        steps, name = Plan.of(task).total_steps, f"{task.job.name[:150]}-drill-{unique_stamp()}"
+        steps, name = Plan.of(task).total_steps, f"{cut_to_bytes(task.job.name, 150)}-drill-{unique_stamp()}"
         if steps < _LEAST_STEPS:
             raise InputError(f"train.steps is {steps}; a drill needs at least {_LEAST_STEPS}.")
         workers = max(task.job.run.worker_range[0], min(2, task.job.micro_batches))

@@ -7,18 +7,20 @@ from typing import Any
 
 from rich.console import Console
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.trained import Trained, inferring, read_trained
 from raytrain_jobs.console.messages import progress_console
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.engine.evaluation import Evaluator
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.runtime.faults import is_lost_machine, own_frame
 from raytrain_jobs.storage.folder import unique_stamp
 from raytrain_jobs.storage.history import write_picture
 from raytrain_jobs.storage.tables import csv_bytes
 
 log = logging.getLogger(__name__)
 
-_DATA_KEYS = ("data.root", "data.format", "data.labels")
+_DATA_KEYS = ("data.root", "data.format", "data.labels", "data.also_read")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class EvalResult:
     """A CSV with a row a sample. The pictures lie beside it."""
 
 
-def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weights: str = "best") -> EvalResult:
+@command
+def eval(
+    run: str | os.PathLike[str], *overrides: str, split: str = "val", weights: str = "best", refuse_code: bool = False
+) -> EvalResult:
     """Scores a run's weights on a split of its data, and writes a score for each sample.
 
     Args:
@@ -44,17 +49,20 @@ def eval(run: str | os.PathLike[str], *overrides: str, split: str = "val", weigh
         overrides: `key=value` changes: where the data is, and how inference runs.
         split: train, val, test or all.
         weights: best or last.
+        refuse_code: Refuse weights whose job names Python code, instead of importing it.
     """
     if split not in ("train", "val", "test", "all"):
         raise InputError(f"split is {split!r}, but must be train, val, test or all.")
     with progress_console() as console:
-        trained = read_trained(run, weights, overrides, _DATA_KEYS)
+        trained = read_trained(run, weights, overrides, refuse_code, _DATA_KEYS, ("data.factory", "loss.factory"))
         if trained.run.is_file(""):
             raise InputError(f"{trained.run.location} is a weights file; give its run folder, where the scores go.")
         try:
             with inferring(trained.task):
                 return _score(trained, split, f"eval/{split}-{weights}", overrides, console)
         except OSError as error:
+            if own_frame(error) or is_lost_machine(error):
+                raise
             raise InputError(
                 f"Cannot write into {trained.run.location} ({error}); copy the run to where you can."
             ) from error

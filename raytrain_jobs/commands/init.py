@@ -6,6 +6,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.places import writing_into
 from raytrain_jobs.config.loading import read_job, set_value
 from raytrain_jobs.config.section import flatten
@@ -28,6 +29,7 @@ class InitResult:
     """How many faults the quick look at the data found; `check` lists them."""
 
 
+@command
 def init(
     task: str, data: str | os.PathLike[str], *overrides: str, out: str | os.PathLike[str] = "job.yaml"
 ) -> InitResult:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.trained import Trained, read_trained
 from raytrain_jobs.engine.hardware import torch_threads
 from raytrain_jobs.errors import InputError
@@ -59,12 +60,14 @@ def _as_image(source: Any) -> torch.Tensor:
     return from_pillow(source)
 
 
-def load(run: str | os.PathLike[str], *overrides: str, weights: str = "best") -> Predictor:
+@command
+def load(run: str | os.PathLike[str], *overrides: str, weights: str = "best", refuse_code: bool = False) -> Predictor:
     """A predictor that needs neither Ray nor the training data.
 
     Args:
         run: A run folder, a search's folder or a weights file.
         overrides: `key=value` changes to how inference runs.
         weights: best or last.
+        refuse_code: Refuse weights whose job names Python code, instead of importing it.
     """
-    return Predictor(read_trained(run, weights, overrides))
+    return Predictor(read_trained(run, weights, overrides, refuse_code))

@@ -2,6 +2,7 @@ import csv
 import io
 import logging
 import os
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.places import writing_into
 from raytrain_jobs.commands.trained import Trained, inferring, read_trained, restore_model
 from raytrain_jobs.config.text import read_text
@@ -18,15 +20,22 @@ from raytrain_jobs.console.messages import progress_console, quietly
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.data_paths import data_path
-from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.folder import write_whole
 from raytrain_jobs.storage.tables import csv_bytes
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.vision.camera_task import CameraTask
-from raytrain_jobs.vision.outputs import sign_table, write_output
-from raytrain_jobs.vision.prediction import FilePredictor, Predicted, images_to_predict, refuse_other_files
+from raytrain_jobs.vision.outputs import sign_table
+from raytrain_jobs.vision.prediction import (
+    FilePredictor,
+    Predicted,
+    images_to_predict,
+    refuse_other_files,
+    remove_probabilities,
+)
 from raytrain_jobs.vision.task import ImageTask
 
 log = logging.getLogger(__name__)
+_TABLE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,7 @@ class PredictResult:
     """The inputs that were left out."""
 
 
+@command
 def predict(
     run: str | os.PathLike[str],
     source: str | os.PathLike[str] | None = None,
@@ -48,6 +58,7 @@ def predict(
     probabilities: bool = False,
     workers: int = 0,
     weights: str = "best",
+    refuse_code: bool = False,
 ) -> PredictResult:
     """Writes a run's predictions for new input.
 
@@ -60,17 +71,20 @@ def predict(
         probabilities: For segmentation, also write each class's probabilities.
         workers: Spread the images over this many Ray workers; 0 predicts in this process.
         weights: best or last.
+        refuse_code: Refuse weights whose job names Python code, instead of importing it.
     """
     if source is None and not orbit:
         raise InputError("There is nothing to predict; give an input, or --orbit for a rendering run.")
     if workers < 0:
         raise InputError(f"--workers is {workers}; give 0 or more.")
-    path = None if source is None else data_path(source)
-    if path and not path.exists():
-        raise InputError(f"{path} does not exist; check the path of the input.")
     with progress_console() as console, writing_into(out) as folder:
-        trained = read_trained(run, weights, overrides, ("run.address",) if workers else ())
+        trained = read_trained(
+            run, weights, overrides, refuse_code, ("data.also_read", *["run.address"] * bool(workers))
+        )
         task, name = trained.task, trained.task.job.task
+        path = None if source is None else data_path(source, also_read=task.job.data.also_read)
+        if path and not path.exists():
+            raise InputError(f"{path} does not exist; check the path of the input.")
         if probabilities and name != "segmentation":
             raise InputError(f"--probabilities is for segmentation runs, and this is {name}; leave it out.")
         if isinstance(task, CameraTask):
@@ -116,16 +130,20 @@ def _start_worker(job: dict[str, Any], tensors: dict[str, Tensor], location: str
 
 
 def _write(trained: Trained, table_file: str, results: Iterable[Predicted], out: Path) -> PredictResult:
-    files, rows, errors = [], [], {}
+    files, rows, errors, tabled_at = [], [], {}, time.monotonic()
     try:
         for result in results:
             if result.error:
                 log.warning("%s", result.error)
                 errors[result.image] = result.error
                 continue
-            for name, content in result.files.items():
-                write_output(out / name, content)
             rows += [{"image": result.image, **result.row}] if result.row else []
+            remove_probabilities(out, result)
+            for name, content in result.files.items():
+                write_whole(out / name, content)
+            if rows and time.monotonic() - tabled_at > _TABLE_SECONDS:  # even SIGKILL leaves most of them
+                _write_table(out / table_file, rows)
+                tabled_at = time.monotonic()
             files += [] if result.row else [out / name for name in result.files][:1]
     finally:  # an interruption does not lose the rows before it
         if rows:
@@ -148,4 +166,4 @@ def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:
     writer.writeheader()
     writer.writerows(by_image[image] for image in sorted(by_image))
     sign_table(path, content.getvalue().encode())
-    RunFolder.at(path.parent).write(path.name, content.getvalue().encode())
+    write_whole(path, content.getvalue().encode())

@@ -2,6 +2,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.places import writing_into
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.reports.page import render_page
@@ -13,6 +14,7 @@ class ReportResult:
     out: Path
 
 
+@command
 def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.html") -> ReportResult:
     """Writes one self-contained HTML page about a run, or a comparison of several.
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.reports.runs import Run, true_state
 from raytrain_jobs.storage.folder import RunFolder
@@ -18,6 +19,7 @@ class RunsResult:
     """Newest first: `name`, `task`, `state`, `step`, `total_steps`, `metric`, `best`, `age_seconds` and `run`."""
 
 
+@command
 def runs(storage: str | os.PathLike[str] = "runs") -> RunsResult:
     """Lists the runs and searches in a storage, or the trials of a search.
 

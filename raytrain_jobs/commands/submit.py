@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.parcel import code_files, read_additions, refuse_secrets, tracker_variables
 from raytrain_jobs.commands.train import check_placement
 from raytrain_jobs.commands.tune import check_search
@@ -45,6 +46,7 @@ class SubmitResult:
     job: dict[str, Any]
 
 
+@command
 def submit(
     job: JobSource,
     *overrides: str,

@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.console import Console
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import JobSource, read_job
 from raytrain_jobs.config.section import seconds
@@ -15,18 +16,19 @@ from raytrain_jobs.console.messages import LOG_FILE, log_file, progress_console
 from raytrain_jobs.console.progress import TrainingDisplay
 from raytrain_jobs.console.tables import printable
 from raytrain_jobs.engine.events import Event, Saved
-from raytrain_jobs.engine.opening import open_run, resolve_job
+from raytrain_jobs.engine.opening import open_run, require_first_weights, resolve_job
 from raytrain_jobs.engine.plan import check_worker_count
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError, RunError, RunStopped
 from raytrain_jobs.reports.page import REPORT_FILE, write_report
 from raytrain_jobs.runtime.faults import explain_fault
 from raytrain_jobs.runtime.in_process import train_in_process
+from raytrain_jobs.storage.best import checked_best
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import latest_previews
 from raytrain_jobs.storage.lock import locked
 from raytrain_jobs.storage.recipe import set_aside
-from raytrain_jobs.storage.search import SEARCH_FILE
+from raytrain_jobs.storage.search import SEARCH_FILE, is_in_live_search
 from raytrain_jobs.storage.status import STATUS_FILE, read_status, update_status
 from raytrain_jobs.storage.trackers.forwarding import forwarding, remote_trackers
 from raytrain_jobs.tasks import build_task, worker_loop
@@ -51,6 +53,7 @@ class TrainResult:
     report: Path | str
 
 
+@command
 def train(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool = False) -> TrainResult:
     """Trains a job, or continues its run.
 
@@ -80,6 +83,8 @@ def train_task(
     """For a resolved job. `loop` replaces the task's own on Ray workers."""
     run = RunFolder.at(task.job.run.storage).child(task.job.name)
     with locked(run, take_over) as taken_over:
+        if is_in_live_search(run):
+            raise InputError(f"{run.location} is a trial of a search that is running; wait for it, or stop it.")
         log.info("Run folder: %s", run.location)
         return train_locked(task, run, console, taken_over, fresh, loop)
 
@@ -100,7 +105,8 @@ def train_locked(
         if (run.is_file("") or run.list()) and not run.exists(STATUS_FILE):
             raise InputError(f"{run.location} exists and is not a run folder; choose another name or run.storage.")
         if fresh:
-            set_aside(run)
+            require_first_weights(task.job)
+            set_aside(run, task.job)
         is_due = open_run(task, run)
         with forwarding(task.job, run) as send_through, TrainingDisplay(console) as display:
 
@@ -117,6 +123,7 @@ def train_locked(
                 _run(task, run, show, taken_over, loop)
             else:
                 log.info("This run has already finished.")
+        checked_best(run, log.warning)
         write_report(run)
         return _result(task, run)
     except OSError as error:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.train import check_placement
 from raytrain_jobs.commands.trial import run_trial
 from raytrain_jobs.config.loading import JobSource, read_job
@@ -38,6 +39,7 @@ class TuneResult:
     best_job: Path | str
 
 
+@command
 def tune(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool = False) -> TuneResult:
     """Searches the space in a job's `tune` section, or continues its search.
 

@@ -24,9 +24,23 @@ from raytrain_jobs.config.section import (
 )
 
 
+def is_passed_over(name: str) -> bool:
+    """Whether a file or folder of this name is left out of the data, unless `data.also_read` has it."""
+    return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "thumbs", "thumbnails", "_thumbs")
+
+
 class DataSection(Section):
     root: Text
     """The data set's folder, or an s3:// or gs:// URI."""
+    also_read: list[Text] = Field(default_factory=list)
+    """Names of hidden or thumbnail folders to read all the same, such as a class called `thumbs`."""
+
+    @model_validator(mode="after")
+    def _check_also_read(self) -> Self:
+        for name in self.also_read:
+            if "/" in name or not is_passed_over(name):
+                raise key_error("also_read", f"has {name!r}; give only the names of folders that are passed over")
+        return self
 
 
 class ModelSection(Section):

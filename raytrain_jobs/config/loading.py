@@ -103,6 +103,7 @@ def _absolute(key: str, path: str, base: Path | None) -> str:
 
 
 def has_credentials(text: str) -> bool:
+    text = text.replace("gs://anonymous@", "gs://")  # Arrow's form for a public bucket
     return bool(
         re.search(
             r"://[^/@\s]*@|://[^/:\s]+:[^\d\s/][^@\s]*@|[?&][\w-]*(secret|token|key|signature|password)\w*=", text, re.I

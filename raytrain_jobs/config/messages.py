@@ -17,6 +17,7 @@ _EXPECTED = {
     "float_type": "a number",
     "bool_type": "true or false",
     "string_type": "text",
+    "string_unicode": "UTF-8 text; rename the file or folder",
     "string_too_short": "some text",
     "list_type": "a list such as [a, b]",
     "dict_type": "a section of keys",

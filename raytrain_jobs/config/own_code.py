@@ -11,14 +11,14 @@ from typing import Any
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.errors import InputError
 
-_KEYS = ("task", "model.factory", "loss.factory", "data.factory", "data.augment.factory")
+CODE_KEYS = ("task", "model.factory", "loss.factory", "data.factory", "data.augment.factory")
 
 
 def references(values: Mapping[str, Any]) -> dict[str, str]:
     """By key, with those among a search's choices."""
     flat = flatten(values)
-    found = {key: flat.get(key) for key in _KEYS}
-    for key, kind in product(_KEYS, ("choice", "grid")):
+    found = {key: flat.get(key) for key in CODE_KEYS}
+    for key, kind in product(CODE_KEYS, ("choice", "grid")):
         choices = flat.get(f"tune.space.{key}.{kind}")
         found |= {
             f"tune.space.{key}[{place}]": name

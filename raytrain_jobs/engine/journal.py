@@ -5,19 +5,19 @@ import time
 from collections import deque
 from statistics import fmean, median_low
 
+from raytrain_jobs.engine.best import BestWeights
 from raytrain_jobs.engine.evaluation import Validation
 from raytrain_jobs.engine.events import Notice, Stepped, Validated
 from raytrain_jobs.engine.hardware import peak_memory_bytes
 from raytrain_jobs.engine.plan import Plan
 from raytrain_jobs.engine.state import TrainState, portable
 from raytrain_jobs.engine.step import StepOutcome
-from raytrain_jobs.engine.task import Task
+from raytrain_jobs.engine.task import Task, with_losses
 from raytrain_jobs.engine.worker import Worker
-from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.history import History, write_validation
+from raytrain_jobs.storage.history import History
 from raytrain_jobs.storage.status import Scores, Start, read_status, update_status
-from raytrain_jobs.storage.weights import Weights, read_weights, write_weights
+from raytrain_jobs.storage.weights import Weights, write_weights
 
 WINDOW_STEPS = 20
 
@@ -30,10 +30,7 @@ class Journal:
         update_status(run, starts=[*read_status(run).starts, start])
         self._timings: deque[tuple[float, float]] = deque(maxlen=WINDOW_STEPS)
         self._began = (time.perf_counter(), state.progress.step)
-        try:  # the file may be newer than the checkpoint, and only a better score replaces it
-            self._best: Scores | None = read_weights(run, "best").scores
-        except InputError:
-            self._best = None
+        self.best = BestWeights(task, run, lambda text: worker.emit(Notice(text)))
 
     def stepped(self, outcome: StepOutcome, lr: float, seconds: float, means: dict[str, float] | None) -> None:
         """`means` is given at the end of a logging interval."""
@@ -51,38 +48,32 @@ class Journal:
         if means is not None:
             speed = {"samples_per_second": rate, "step_time": step_time, "data_time": data_time}
             median = {"loss_median": median_low(row["loss"] for row in recent)}
-            self.history.add(step, "train", means | median | speed | {"lr": lr, "peak_memory_bytes": memory})
+            own = median | speed | {"lr": lr, "peak_memory_bytes": memory}
+            self.history.add(step, "train", with_losses(own, means))
             for name, picture in outcome.pictures.items():
                 self.history.add_picture(step, "train", name, picture)
 
     def validated(self, validation: Validation) -> None:
-        progress, headline, summary = self._state.progress, self._task.headline, validation.summary
+        progress, summary = self._state.progress, validation.summary
         step = progress.step
         self.history.add(step, "val", summary.metrics)
         for name, picture in validation.previews.items():
             self.history.add_picture(step, "val", name, picture)
-        score = summary.metrics[headline.name]
-        to_beat = self._best.metrics[headline.name] if self._best else None
-        if math.isfinite(score) and headline.beats(score, to_beat):
-            self._best = Scores(step=step, metrics=summary.metrics)
-            self._write_weights("best", self._best)
-            details = {
-                "step": step,
-                "table": summary.table,
-                "confusion": summary.confusion,
-                "scores": validation.scores,
-            }
-            write_validation(self._run, details, validation.worst)
+        self.best.offer(self._state.scored_model, step, validation)
         self.history.flush()
         self.write_status("running")  # before the event, on which a search may end the run
         is_last = step == self._plan.total_steps or progress.stopped_early
-        self._worker.emit(Validated(step, summary, self._best is not None and self._best.step == step, is_last))
+        self._worker.emit(
+            Validated(step, summary, self.best.scores is not None and self.best.scores.step == step, is_last)
+        )
         if summary.warning and is_last:
             self._worker.emit(Notice(summary.warning))
 
     def write_last_weights(self) -> None:
         step, last = self._state.progress.step, self._state.progress.last
-        self._write_weights("last", last if last and last.step == step else Scores(step=step, metrics={}))
+        scores = last if last and last.step == step else Scores(step=step, metrics={})
+        tensors = portable(self._state.scored_model.state_dict())
+        write_weights(self._run, "last", Weights(tensors, self._task.job.model_dump(), scores))
 
     def write_status(self, state: str) -> None:
         progress = self._state.progress
@@ -93,10 +84,6 @@ class Journal:
             total_steps=self._plan.total_steps,
             stopped_early=progress.stopped_early,
             skipped_steps=progress.step - progress.updates,
-            best=self._best,
+            best=self.best.scores,
             last=progress.last,
         )
-
-    def _write_weights(self, which: str, scores: Scores) -> None:
-        tensors = portable(self._state.scored_model.state_dict())
-        write_weights(self._run, which, Weights(tensors, self._task.job.model_dump(), scores))

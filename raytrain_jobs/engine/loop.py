@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.engine.evaluation import gather_totals, validate
+from raytrain_jobs.engine.best import is_same_score
+from raytrain_jobs.engine.evaluation import Validation, checksum, gather_totals, validate
 from raytrain_jobs.engine.events import Notice, Saved, Started
 from raytrain_jobs.engine.hardware import deterministic_kernels, fast_gpu_kernels, kept_memory, torch_threads
 from raytrain_jobs.engine.journal import WINDOW_STEPS, Journal
@@ -20,7 +21,7 @@ from raytrain_jobs.engine.schedules import learning_rate
 from raytrain_jobs.engine.seeding import Purpose, restored_generators, seed_generators
 from raytrain_jobs.engine.startup import settle_hardware, starting_state
 from raytrain_jobs.engine.step import Signals, Stepper
-from raytrain_jobs.engine.task import Batch, Task
+from raytrain_jobs.engine.task import Batch, Task, with_losses
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import RunError, name_some
 from raytrain_jobs.storage.checkpoints import new_checkpoint_name, prune_checkpoints, write_checkpoint
@@ -86,12 +87,15 @@ class _Loop:
     def adapt_model(self) -> None:
         model, step = self.state.model, self.progress.step
         self.worker.mark(f"preparing step {step + 1}")
-        before = list(model.parameters())
+        before = {parameter: parameter.requires_grad for parameter in model.parameters()}
         seed_generators(self.job.seed, Purpose.ADAPT, step, device=self.worker.device)
         self.task.adapt(model, step)
-        if list(map(id, before)) != list(map(id, model.parameters())):
+        is_replaced = list(map(id, before)) != list(map(id, model.parameters()))
+        if is_replaced or any(parameter.requires_grad != was for parameter, was in before.items()):
             del self.stepper  # its DDP hooks must leave the parameters that stay
-            self.state.follow_new_parameters()
+            self.state.rebuild_optimizer()
+            if is_replaced:
+                self.state.restart_average()
             self.stepper = Stepper(self.task, self.state, self.worker)
 
     def step(self, batches: Iterator[Batch]) -> Signals:
@@ -105,7 +109,7 @@ class _Loop:
             self.state.update_average()
             progress.updates += 1
             progress.faults_in_a_row = 0
-            progress.interval_losses.add(outcome.losses | {"gradient_norm": outcome.gradient_norm})
+            progress.interval_losses.add(with_losses({"gradient_norm": outcome.gradient_norm}, outcome.losses))
             progress.epoch_losses.add(outcome.losses)
             progress.recent_losses = [*progress.recent_losses, outcome.losses][-WINDOW_STEPS:]
         elif outcome.faulty_micro_batches:
@@ -147,14 +151,15 @@ class _Loop:
         totals, self.state.epoch_totals = gather_totals(self.state.epoch_totals, self.worker), {}
         losses = self.progress.epoch_losses.take()
         if self.journal and totals:
-            self.journal.history.add(self.progress.step, "train_epoch", self.task.summarise(totals).metrics | losses)
+            metrics = self.task.summarise(totals).metrics
+            self.journal.history.add(self.progress.step, "train_epoch", with_losses(metrics, losses))
 
     def validate(self) -> bool:
         """Returns False if a request to stop cut it short."""
         progress, headline, patience = self.progress, self.task.headline, self.job.train.early_stopping
         result = validate(self.task, self.state.scored_model, self.worker)
         start_training_mode(self.state.model)
-        if result is None:
+        if result is None or not self.bring_best_up_to_date(result):
             return False
         summary, progress.validation_due = result.summary, False
         progress.last = Scores(step=progress.step, metrics=summary.metrics)
@@ -168,13 +173,33 @@ class _Loop:
             self.journal.validated(result)
         return True
 
+    def bring_best_up_to_date(self, newest: Validation) -> bool:
+        """After labels have been corrected, a score from the old ones must not stand against the new."""
+        progress, best = self.progress, self.journal.best if self.journal else None
+        stale = self.worker.from_rank_zero(best.to_score_again(newest) if best else None)
+        has_changed = progress.validated_data not in (None, checksum(newest.checksums))
+        if stale:
+            model = self.task.build_model(first_start=False)
+            model.load_state_dict(stale.tensors)
+            if (again := validate(self.task, model.to(self.worker.device), self.worker)) is None:
+                return False
+            name = self.task.headline.name
+            has_changed |= not is_same_score(stale.scores.metrics.get(name, math.nan), again.summary.metrics[name])
+            if best:
+                best.scored_again(stale, again)
+        if has_changed:  # early stopping compares with it too
+            progress.best_score = self.worker.from_rank_zero(best.score if best else None)
+        progress.validated_data = checksum(newest.checksums)
+        return True
+
     def save(self) -> None:
         totals = gather_totals(self.state.epoch_totals, self.worker)
         name = self.worker.from_rank_zero(new_checkpoint_name(self.progress.step))
         self.worker.mark(f"saving step {self.progress.step}")
-        if not all(value.isfinite().all() for value in self.state.model.state_dict().values()):
+        if overflowed := self.state.overflowed():
             raise RunError(
-                f"The weights overflowed by step {self.progress.step}, and are not saved; lower optimizer.lr{_ANEW}"
+                f"The weights overflowed by step {self.progress.step} ({name_some(overflowed, 3)}), and are not saved; "
+                f"lower optimizer.lr{_ANEW}"
             )
         with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
             if self.journal:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from raytrain_jobs.config.optimization import OptimizerSection, Sgd
+from raytrain_jobs.errors import InputError
 
 
 def build_optimizer(config: OptimizerSection, groups: dict[str, Iterable[nn.Parameter]]) -> Optimizer:
@@ -16,6 +17,8 @@ def build_optimizer(config: OptimizerSection, groups: dict[str, Iterable[nn.Para
         for name, parameters in trained.items()
         if parameters
     ]
+    if not param_groups:
+        raise InputError("The model has no parameter to train; leave at least one with requires_grad.")
     if isinstance(config, Sgd):
         nesterov = config.nesterov and config.momentum > 0
         # Not fused: that kernel fails when only some parameters have momentum, as after a model has grown.

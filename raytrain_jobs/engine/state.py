@@ -40,6 +40,8 @@ class Progress(BaseModel):
     validation_due: bool = False
     last: Scores | None = None
     best_score: float | None = None
+    validated_data: int | None = None
+    """A checksum of the samples that `best_score` is from."""
     validations_since_best: int = 0
     stopped_early: bool = False
 
@@ -48,27 +50,33 @@ class TrainState:
     def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
         self._task, self._device = task, device
         self.model = model.to(device)
-        self.average = self._copy_of_model() if task.job.train.ema else None
+        self._infinite_as_built = {name for name, value in model.state_dict().items() if not value.isfinite().all()}
+        """Such as an attention mask."""
+        self.restart_average()
         self.optimizer = build_optimizer(task.job.optimizer, task.parameter_groups(model))
         self.scaler = torch.amp.GradScaler(device.type, enabled=task.job.train.precision == "fp16")
         self.progress = Progress()
         self.epoch_totals: Totals = {}
         """This worker's part of the streaming training metrics."""
+        self.is_tally_checked = False
 
     @property
     def scored_model(self) -> nn.Module:
         return self.model if self.average is None else self.average
 
-    def _copy_of_model(self) -> nn.Module:
-        return copy.deepcopy(self.model).requires_grad_(False).eval()
-
-    def follow_new_parameters(self) -> None:
-        """Parameters that stayed keep their optimiser state. The moving average starts again."""
+    def rebuild_optimizer(self) -> None:
+        """For the parameters that are trained now. Those that stayed keep their state."""
         old_state = self.optimizer.state
         self.optimizer = build_optimizer(self._task.job.optimizer, self._task.parameter_groups(self.model))
         self.optimizer.state.update({p: old_state[p] for p in self.model.parameters() if p in old_state})
-        if self.average is not None:
-            self.average = self._copy_of_model()
+
+    def restart_average(self) -> None:
+        self.average = copy.deepcopy(self.model).requires_grad_(False).eval() if self._task.job.train.ema else None
+        self._further_names = {
+            name
+            for named in (self.model.named_parameters, self.model.named_buffers)
+            for name in dict(named(remove_duplicate=False)).keys() - dict(named()).keys()
+        }
 
     def update_average(self) -> None:
         if self.average is None:
@@ -77,10 +85,25 @@ class TrainState:
         decay = min(self._task.job.train.ema, (1 + self.progress.updates) / (10 + self.progress.updates))
         current = self.model.state_dict()
         for name, averaged in self.average.state_dict().items():
-            if averaged.is_floating_point():
-                averaged.lerp_(current[name], 1 - decay)
-            else:
+            if name in self._further_names:  # tied weights move once
+                continue
+            if not averaged.is_floating_point():
                 averaged.copy_(current[name])
+            elif name in self._infinite_as_built:  # between two infinities lies NaN
+                moved = averaged.lerp(current[name], 1 - decay)
+                averaged.copy_(moved.where(moved.isfinite(), current[name]))
+            else:
+                averaged.lerp_(current[name], 1 - decay)
+
+    def overflowed(self) -> list[str]:
+        """The tensors that training has made infinite or NaN."""
+        trained = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        return [
+            name
+            for name, value in self.model.state_dict().items()
+            if not value.isfinite().all()
+            and (name not in self._infinite_as_built or (name in trained and value.isnan().any()))
+        ]
 
     def snapshot(self, epoch_totals: Totals) -> Snapshot:
         parts = {
@@ -91,7 +114,8 @@ class TrainState:
         }
         tensors = {f"{part}/{name}": value for part, named in parts.items() for name, value in named.items()}
         values = {"progress": self.progress.model_dump(), "scaler": self.scaler.state_dict()}
-        return Snapshot(portable(tensors), values)
+        frozen = [name for name, parameter in self.model.named_parameters() if not parameter.requires_grad]
+        return Snapshot(portable(tensors), values | {"frozen": frozen})
 
     def restore(self, snapshot: Snapshot, with_totals: bool) -> None:
         def part(prefix: str) -> dict[str, Tensor]:
@@ -99,7 +123,12 @@ class TrainState:
             return {name.removeprefix(prefix): value for name, value in named if name.startswith(prefix)}
 
         self.model.load_state_dict(part("model/"))
-        self.follow_new_parameters()
+        if "frozen" in snapshot.values:  # release 0.1 did not say
+            frozen = set(snapshot.values["frozen"])
+            for name, parameter in self.model.named_parameters():
+                parameter.requires_grad_(name not in frozen)
+        self.rebuild_optimizer()
+        self.restart_average()
         load_optimizer_tensors(self.optimizer, self.model, part("optimizer/"))
         if self.average is not None:
             self.average.load_state_dict(part("average/"))

@@ -18,6 +18,7 @@ from raytrain_jobs.engine.optimizers import optimized_parameters, set_learning_r
 from raytrain_jobs.engine.plan import share
 from raytrain_jobs.engine.seeding import Purpose, seed_generators
 from raytrain_jobs.engine.state import TrainState
+from raytrain_jobs.engine.tallies import require_sums
 from raytrain_jobs.engine.task import Batch, StepResult, Task, Totals
 from raytrain_jobs.engine.worker import Worker
 
@@ -84,7 +85,7 @@ class Stepper:
             data_seconds += time.perf_counter() - started
             result = self._forward_and_backward(batch, number)
             with torch.no_grad():
-                totals = add_totals(totals, self._task.tally(result.output, batch))
+                totals = add_totals(totals, tallied := self._task.tally(result.output, batch))
                 self._exchange.add(self._small_vector(result, number, signals))
 
         self._worker.mark(None)
@@ -107,6 +108,9 @@ class Stepper:
             faulty = list(range(count))
         state.scaler.update()
         state.optimizer.zero_grad()
+        if applied and not state.is_tally_checked:
+            require_sums(self._task, state.model, tallied)
+            state.is_tally_checked = True
         agreed = Signals(*map(bool, read[len(names) : -count]))
         return StepOutcome(losses, gradient_norm, applied, faulty, agreed, result.image_stats, data_seconds)
 

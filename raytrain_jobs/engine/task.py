@@ -1,7 +1,7 @@
 """The contract between a task and the loop. A task never mentions ranks, devices or precision."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,17 @@ Totals = dict[str, Tensor]
 """Sums and counts, which add up across samples and workers."""
 
 
+def with_losses(values: Mapping[str, T], losses: Mapping[str, T]) -> dict[str, T]:
+    """Both. A loss never replaces a value of the same name: it gets the suffix `_loss`."""
+    joined = dict(values)
+    for name, loss in losses.items():
+        free = name
+        while free in joined or (free != name and free in losses):
+            free += "_loss"
+        joined[free] = loss
+    return joined
+
+
 @dataclass(frozen=True)
 class Samples:
     names: Sequence[str]
@@ -44,8 +55,8 @@ class StepResult:
     """Added to `loss` for the gradient, and logged apart."""
 
     def named_losses(self) -> dict[str, Tensor]:
-        named = {"loss": self.loss, **self.loss_stats}
-        return named if self.reg_loss is None else {**named, "reg_loss": self.reg_loss}
+        own = {"loss": self.loss} if self.reg_loss is None else {"loss": self.loss, "reg_loss": self.reg_loss}
+        return with_losses(own, {name: part for name, part in self.loss_stats.items() if part is not own.get(name)})
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,8 @@ class Task(ABC, Generic[JobT]):
     export_formats: ClassVar[tuple[str, ...]] = ()
     settled_keys: ClassVar[tuple[str, ...]] = ()
     """What `resolve` settles and `init` writes down."""
+    keys_from_data: tuple[str, ...] = ()
+    """The keys that `resolve` has filled in for this job."""
 
     def __init__(self, job: JobT) -> None:
         self.job = job
@@ -90,7 +103,7 @@ class Task(ABC, Generic[JobT]):
     @cached_property
     def root(self) -> Path:
         """`data.root`, also where it is a URI."""
-        root = data_path(self.job.data.root, seconds(self.job.run.timeout))
+        root = data_path(self.job.data.root, seconds(self.job.run.timeout), self.job.data.also_read)
         if not root.is_dir():
             raise InputError(f"data.root is {root}, which is not a folder; point it at your data set.")
         return root
@@ -110,6 +123,10 @@ class Task(ABC, Generic[JobT]):
     @abstractmethod
     def scoring_samples(self, split: str) -> Samples:
         """A split as it is scored, one sample at a time."""
+
+    def label_checksums(self) -> dict[str, dict[str, int]]:
+        """By split and sample name, where `resolve` has read the labels anyway."""
+        return {}
 
     def remembered(self, load: Callable[[int], T]) -> Callable[[int], T]:
         """Keeps what `load` returns, within `run.cache_mb`."""
@@ -139,7 +156,8 @@ class Task(ABC, Generic[JobT]):
     def adapt(self, model: Any, step: int) -> None:
         """May change the model before a step, from its weights and the step alone.
 
-        If it replaces parameters, the model's `load_state_dict` must accept their new shapes.
+        It may freeze or unfreeze parameters.
+        If it replaces some, the model's `load_state_dict` must accept their new shapes.
         """
 
     @abstractmethod

@@ -15,9 +15,7 @@ from torch import Tensor, nn
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.search import best_run
-from raytrain_jobs.storage.weights import parse_weights, weights_file
+from raytrain_jobs.storage.weights import parse_weights, weights_source
 
 # Where the three original trainers, Lightning and timm keep the weights in a checkpoint.
 _WRAPPERS = ("model_state", "model_state_dict", "net", "state_dict", "model")
@@ -27,14 +25,6 @@ _PLAIN_NUMPY += [(np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scala
 _LEAST_SHARE = 0.1
 _LEAST_RENAMED_TENSORS = 4
 _MOST_PREFIX_PARTS = 3
-
-
-def source_file(location: str) -> tuple[RunFolder, str]:
-    source = RunFolder.at(location)
-    folder, name = source.split() if source.is_file("") else (best_run(source), weights_file("best"))
-    if not folder.is_file(name):
-        raise InputError(f"model.init_from is {location}, which is neither a file nor a run with weights; correct it.")
-    return folder, name
 
 
 def start_from(task: Task, model: nn.Module, location: str) -> str:
@@ -65,7 +55,7 @@ def start_from(task: Task, model: nn.Module, location: str) -> str:
 
 def _read(location: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, and the job that trained them if it is known."""
-    folder, name = source_file(location)
+    folder, name = weights_source(location)
     content = folder.read(name)
     is_safetensors = content[8:9] == b"{"
     if is_safetensors and b'"raytrain_jobs_format"' in content[: 8 + int.from_bytes(content[:8], "little")]:

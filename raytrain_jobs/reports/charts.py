@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
+import numpy as np
 from markupsafe import Markup, escape
+from numpy.typing import ArrayLike
 
 from raytrain_jobs.console.tables import printable
 
@@ -48,10 +49,12 @@ def _axis(values: Sequence[float], start: float, end: float, logarithmic: bool =
     )
 
 
-def _thinned(points: Sequence[Point]) -> Sequence[Point]:
-    size = -(-len(points) // _MOST_POINTS)
-    groups = (points[start : start + size] for start in range(0, len(points), size))
-    return points if size == 1 else [(group[-1][0], fmean(y for _, y in group)) for group in groups]
+def thinned(points: ArrayLike) -> list[Point]:
+    """The finite ones of [N, 2], or where they are many the means of neighbours."""
+    xs, ys = np.asarray(points, float)[np.isfinite(points).all(axis=1)].T
+    starts = np.arange(0, len(xs), max(1, -(-len(xs) // _MOST_POINTS)))
+    sizes = np.diff(starts, append=len(xs))
+    return list(zip(xs[starts + sizes - 1].tolist(), (np.add.reduceat(ys, starts) / sizes).tolist(), strict=True))
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", weight: str = "normal") -> str:
@@ -98,7 +101,7 @@ def chart(
         ends = (place for value in (min(xs), max(xs)) for place in (across.place(value), up.place(value)))
         parts += [_line(*ends, colour="#9ca3af", dashes="4 3")]
     for one, points in drawn:
-        places = [(across.place(x), up.place(y)) for x, y in (_thinned(points) if one.joined else points)]
+        places = [(across.place(x), up.place(y)) for x, y in (thinned(points) if one.joined else points)]
         parts += [f'<g stroke="{one.colour}" fill="{one.colour}"><title>{escape(printable(one.name))}</title>']
         if one.joined:
             parts += [

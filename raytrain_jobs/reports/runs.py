@@ -2,31 +2,32 @@
 
 import base64
 import io
+from array import array
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.reports.charts import Point
+from raytrain_jobs.reports.charts import Point, thinned
+from raytrain_jobs.storage.best import best_scores, read_details
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.history import VALIDATION_FILE, latest_previews, read_history
+from raytrain_jobs.storage.history import history_parts, latest_previews
 from raytrain_jobs.storage.lock import has_driver
 from raytrain_jobs.storage.recipe import stored_values
-from raytrain_jobs.storage.search import TRIALS
-from raytrain_jobs.storage.status import STATUS_FILE, Status, read_status
+from raytrain_jobs.storage.search import is_in_live_search
+from raytrain_jobs.storage.status import STATUS_FILE, Scores, Status, read_status
 
 _PICTURE_SIZE = (1400, 700)
 
 
 def true_state(folder: RunFolder, state: str) -> str:
-    """A killed driver cannot say so, but it no longer holds the lock. A trial's driver is its search's."""
-    above, name = folder.split()[0].split()
-    is_live = state != "running" or has_driver(folder) or (name == TRIALS and has_driver(above))
-    return state if is_live else "interrupted"
+    """A killed driver cannot say so, but it no longer holds the lock."""
+    return state if state != "running" or has_driver(folder) or is_in_live_search(folder) else "interrupted"
 
 
 @dataclass
@@ -50,19 +51,27 @@ class Run:
 
     @cached_property
     def curves(self) -> dict[tuple[str, str], list[Point]]:
-        """By split and name."""
-        curves = defaultdict(list)
-        for row in read_history(self.folder):
-            curves[row["split"], row["name"]].append((row["step"], row["value"]))
-        return curves
+        """By split and name, with as many points as a chart shows."""
+        steps: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        values: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        for part in history_parts(self.folder):
+            lists = part.group_by(["split", "name"], use_threads=False).aggregate([("step", "list"), ("value", "list")])
+            for split, name, of_step, of_value in zip(*lists.columns, strict=True):
+                steps[split.as_py(), name.as_py()].frombytes(of_step.values.to_numpy().astype(float).tobytes())
+                values[split.as_py(), name.as_py()].frombytes(of_value.values.to_numpy().tobytes())
+        return {key: thinned(np.column_stack([steps[key], values[key]])) for key in steps}
+
+    @cached_property
+    def best(self) -> Scores | None:
+        return best_scores(self.folder, self.status.best)
 
     @property
     def best_score(self) -> float | None:
-        return self.status.best.metrics.get(self.status.headline or "") if self.status.best else None
+        return self.best.metrics.get(self.status.headline or "") if self.best else None
 
     @cached_property
     def validation(self) -> dict[str, Any]:
-        return self.folder.read_json(VALIDATION_FILE) if self.folder.is_file(VALIDATION_FILE) else {}
+        return read_details(self.folder, self.best)
 
     def worst_pictures(self) -> dict[str, str]:
         return self._embedded(self.validation.get("worst", {}))

@@ -1,6 +1,8 @@
 """Tells a lost machine, which is worth a restart, from a fault that would only happen again."""
 
 import errno
+import socket
+import sysconfig
 import traceback
 from pathlib import Path
 
@@ -10,17 +12,53 @@ from raytrain_jobs.config.job import Job
 from raytrain_jobs.errors import InputError, PassingError, RunError
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_NETWORK_DOWN = (errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN)
+_LIBRARIES = (str(Path(__file__).parent.parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 # Gloo and the data loader raise plain RuntimeErrors when another process goes away.
 _LOST_PROCESS_SIGNS = ("/gloo/", "NCCL error", "killed by signal", "exited unexpectedly", "uncorrectable ECC")
 
 
 def is_lost_machine(error: Exception) -> bool:
-    if isinstance(error, OSError):  # storage and networks have bad moments
-        lasting = isinstance(error, FileNotFoundError | PermissionError) or error.errno in _DISK_FULL
-        return not lasting
+    if isinstance(error, OSError):
+        return _is_network_fault(error)
     if isinstance(error, torch.distributed.DistError):
         return True
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PROCESS_SIGNS)
+
+
+def _is_network_fault(error: BaseException | None) -> bool:
+    """Any other OSError, such as Pillow's for a broken file, would happen again. HTTP clients wrap the cause."""
+    while error is not None:
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        if isinstance(error, OSError) and error.errno in _NETWORK_DOWN:
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _frames(error: BaseException) -> list[traceback.FrameSummary]:
+    return [*traceback.extract_tb(error.__traceback__), *getattr(error, "remote_frames", ())]
+
+
+def whole_traceback(error: BaseException) -> str:
+    """With the frames of a loader process, if it came from one."""
+    remote = traceback.format_list(getattr(error, "remote_frames", []))
+    return "".join([*traceback.format_exception(error), *(["In the loader process:\n", *remote] if remote else [])])
+
+
+def own_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """The last place in the user's own code that the error passed."""
+    for frame in reversed(_frames(error)):
+        if not frame.filename.startswith("<") and not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)):
+            return frame
+    return None
+
+
+def describe(error: Exception) -> str:
+    place = own_frame(error) or _frames(error)[-1]
+    said = f"{type(error).__name__}: {error} (at {Path(place.filename).name}, line {place.lineno})"
+    return " ".join([said, *getattr(error, "__notes__", [])])
 
 
 def memory_advice(job: Job) -> str:
@@ -43,6 +81,4 @@ def explain_fault(error: Exception, job: Job) -> InputError | RunError:
             f"The disk is full ({error}). The previous checkpoint is whole: free some space in run.storage "
             "and the temporary folder, and run the same command again."
         )
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    kind = PassingError if is_lost_machine(error) else RunError
-    return kind(f"{type(error).__name__}: {error} (at {Path(place.filename).name}, line {place.lineno})")
+    return (PassingError if is_lost_machine(error) else RunError)(describe(error))

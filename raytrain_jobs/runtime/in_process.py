@@ -11,7 +11,7 @@ from raytrain_jobs.engine.hardware import local_cores, local_device
 from raytrain_jobs.engine.loop import train
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.engine.worker import Worker
-from raytrain_jobs.runtime.faults import explain_fault
+from raytrain_jobs.runtime.faults import explain_fault, whole_traceback
 from raytrain_jobs.runtime.stopping import stop_on_signals
 from raytrain_jobs.storage.checkpoints import CHECKPOINTS
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
@@ -42,7 +42,7 @@ def train_in_process(task: Task, run: RunFolder, show: Callable[[Event], None]) 
         try:
             train(task, InProcessWorker(task.job.run, run, show, stop), run)
         except Exception as error:
-            log.debug("The loop failed.", exc_info=True)
+            log.debug("The loop failed.\n%s", whole_traceback(error))
             explained = explain_fault(error, task.job)
             if explained is error:
                 raise

@@ -3,9 +3,10 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import ray
@@ -22,6 +23,7 @@ from raytrain_jobs.runtime.faults import memory_advice
 from raytrain_jobs.runtime.ray_liveness import Fault, Lost, Watchdog
 from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Mail, seal, start_mailbox
 from raytrain_jobs.runtime.ray_probe import probe_nodes
+from raytrain_jobs.runtime.ray_release import is_dead, release_abandoned_groups, withdraw_request
 from raytrain_jobs.runtime.ray_rendezvous import torch_config
 from raytrain_jobs.runtime.ray_resources import cpus_for_local_ray, scaling_config
 from raytrain_jobs.runtime.ray_session import environment, existing_ray, local_ray
@@ -36,6 +38,7 @@ TrainLoop = Callable[[dict[str, Any]], None]
 # Each report waits for the controller's next poll, which by default is 2 seconds away.
 _QUICK_POLL = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}
 _REMINDER_SECONDS = 45
+_GRACEFUL_ABORT_SECONDS = 10
 
 
 @contextmanager
@@ -65,9 +68,8 @@ def train_on_ray(job: Job, loop: TrainLoop, run: RunFolder, show: Callable[[Even
         scaling = scaling_config(job.run, is_private=stack.enter_context(ray_for(job)))
         probe_nodes(run, job.data.root)
         stack.enter_context(environment(_QUICK_POLL))
-        stop = stack.enter_context(stop_on_signals())  # after ray.init, which sets a handler of its own
+        stop = stack.enter_context(stop_on_signals())
         mailbox = start_mailbox()
-        stack.callback(ray.kill, mailbox)
         # Torch gives up later than the watchdog, which can name the rank.
         backend = stack.enter_context(torch_config(int(seconds(job.run.timeout)) + 60))
         trainer = _trainer(job, loop, Launch(run, mailbox), scaling, backend)
@@ -124,7 +126,8 @@ class _Supervisor:
                 self._check_progress()
             self._read_mail()
         finally:
-            self._abort(fit)
+            # On a thread, so that a further Ctrl-C ends only the waiting.
+            in_background(lambda: self._release(fit, trainer.train_run_context.run_id)).result()
         if error := fit.exception():
             log.debug("Ray Train failed.", exc_info=error)
             raise self._explain(error) from error
@@ -164,15 +167,24 @@ class _Supervisor:
                 Notice(f"Waiting for the cluster to give {wanted}, for {settings.timeout} at most (run.timeout).")
             )
 
-    def _abort(self, fit: Future[Any]) -> None:
-        while not fit.done() and self._controller is None:
-            self._collect(stop=True)
-            wait([fit], timeout=BEAT_SECONDS)
-        if not fit.done():
+    def _release(self, fit: Future[Any], run_id: str) -> None:
+        """Ends the run if it is still going, and returns once the cluster has everything back."""
+        with suppress(ray.exceptions.RayActorError):
+            while not fit.done() and self._controller is None and ray.is_initialized():
+                self._collect(stop=True)
+                wait([fit], timeout=BEAT_SECONDS)
+        if self._controller is not None and not fit.done():
             self._controller.abort.remote()
-            if not wait([fit], timeout=10).done:
-                ray.kill(self._controller)
-                wait([fit], timeout=10)
+            wait([fit], timeout=_GRACEFUL_ABORT_SECONDS)
+        if not ray.is_initialized():  # the caller has left it, and a further call would start another
+            return
+        if self._controller is not None and not (fit.done() and fit.exception() is None):
+            ray.kill(self._controller)
+            while not is_dead(self._controller._actor_id.hex()):
+                time.sleep(BEAT_SECONDS)
+            withdraw_request(run_id)
+        release_abandoned_groups()
+        ray.kill(self._mailbox)
 
     def _explain(self, error: BaseException) -> RunError:
         failures = getattr(error, "worker_failures", None)

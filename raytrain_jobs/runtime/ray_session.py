@@ -3,9 +3,11 @@
 import gc
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -66,10 +68,13 @@ def private_settings() -> Iterator[dict[str, str]]:
 
 @contextmanager
 def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[None]:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         # Under `uv run`, Ray would upload the working directory and build a new virtualenv.
         with environment(daemon_environment), patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
             ray.init(**options)
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray has set a handler of its own
         yield
     finally:
         ray.shutdown()

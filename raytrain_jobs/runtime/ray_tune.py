@@ -21,6 +21,7 @@ from raytrain_jobs.config.section import seconds
 from raytrain_jobs.errors import RunError
 from raytrain_jobs.runtime.ray_driver import ray_errors_explained, ray_for
 from raytrain_jobs.runtime.ray_probe import probe_nodes
+from raytrain_jobs.runtime.ray_release import release_abandoned_groups
 from raytrain_jobs.runtime.ray_resources import fit_workers
 from raytrain_jobs.runtime.ray_session import environment
 from raytrain_jobs.runtime.stopping import stop_on_signals
@@ -35,6 +36,7 @@ _SETTINGS = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
 }
 _MOST_VALIDATIONS = 10**6
+_RELEASE_SECONDS = 5
 
 
 class Study(Protocol):
@@ -65,6 +67,7 @@ def run_study(study: Study, trial_function: TrialFunction) -> bool:
         stop = stack.enter_context(stop_on_signals())
         session = _Session(study, placement, min(wanted, room // workers), stop.is_set)
         log.info("%d trials to go, %d at a time.", study.trials_left, session.concurrency)
+        stack.callback(release_abandoned_groups)
         stack.callback(_session.reset, _session.set(session))
         stack.enter_context(environment(_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(session.concurrency)}))
 
@@ -116,7 +119,7 @@ class _Session:
     ) -> None:
         self.study, self.placement, self.concurrency, self.is_stopped = study, placement, concurrency, is_stopped
         self.live: set[str] = set()
-        self.busy_at = time.monotonic()
+        self.busy_at = self.released_at = time.monotonic()
         self.is_starved = False
         config, common = study.job.tune, {"time_attr": "validation", "metric": "score", "mode": study.search.mode}
         self._rule = FIFOScheduler()
@@ -195,5 +198,9 @@ class _Stopper(tune.Stopper):
 
     def stop_all(self) -> bool:
         session = _session.get()
+        # Tune may kill a trial's process before that has given its workers back.
+        if session.placement["workers"] and time.monotonic() - session.released_at > _RELEASE_SECONDS:
+            release_abandoned_groups()
+            session.released_at = time.monotonic()
         session.is_starved = time.monotonic() - session.busy_at > seconds(session.study.job.run.timeout)
         return session.is_starved or session.is_stopped() or session.study.should_end()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -23,7 +22,7 @@ from raytrain_jobs.engine.opening import open_run, resolve_job
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine
+from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine, whole_traceback
 from raytrain_jobs.runtime.ray_liveness import Fault, Heartbeat
 from raytrain_jobs.runtime.ray_probe import problem_here
 from raytrain_jobs.storage import buckets
@@ -133,7 +132,7 @@ def train_on_ray_worker(task_type: type[Task], config: dict[str, Any]) -> None:
 
 def _train_in_own_trainer(task_type: type[Task], config: dict[str, Any]) -> None:
     worker, storage = _RayWorker(), ray.train.get_context().get_storage()
-    run = RunFolder(storage.experiment_fs_path, storage.storage_filesystem)
+    run = RunFolder(storage.experiment_fs_path, buckets.with_gcs_folders(storage.storage_filesystem))
     # Ray has changed the working directory; PWD is still where Ray was started.
     task = task_type(check_job(task_type.job_type, config, base=Path(os.environ.get("PWD", "."))))
     resolved: Job | None = None
@@ -157,6 +156,6 @@ def _train_launched(task: Task, launch: Launch) -> None:
     except Exception as error:
         if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError):
             raise
-        worker.heartbeat.outbox.append(Fault(explain_fault(error, task.job), traceback.format_exc()))
+        worker.heartbeat.outbox.append(Fault(explain_fault(error, task.job), whole_traceback(error)))
     finally:
         worker.heartbeat.close()

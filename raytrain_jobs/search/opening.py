@@ -2,7 +2,7 @@
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import flatten
-from raytrain_jobs.engine.opening import sample_names
+from raytrain_jobs.engine.opening import require_first_weights, sample_names
 from raytrain_jobs.engine.task import Task
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage import recipe
@@ -44,6 +44,7 @@ def open_search(task: Task, as_written: Job, folder: RunFolder, fresh: bool) -> 
         )
         changes = recipe.differences(flatten(before), flatten(as_written.model_dump()), _MAY_CHANGE)
         changes += recipe.sample_changes(folder, sample_names(task))
+        changes += recipe.label_changes(folder, task.label_checksums())  # trials on other labels would not compare
         has_scores = any(trial.curve for trial in search.trials)
         if changes and has_scores:
             raise recipe.refusal(folder, changes, "search")
@@ -51,10 +52,12 @@ def open_search(task: Task, as_written: Job, folder: RunFolder, fresh: bool) -> 
         if changes or not (has_scores or any(trial.state == "running" or trial.may_pass for trial in search.trials)):
             search = None
     if search is None:
-        recipe.set_aside(folder)
+        if folder.list():
+            require_first_weights(as_written)
+        recipe.set_aside(folder, as_written)
         search = new_search(task)
     search.state = "running"
     write_search(folder, search)
     recipe.write_job(folder, as_written)
-    recipe.write_samples(folder, sample_names(task))
+    recipe.write_samples(folder, sample_names(task), task.label_checksums())
     return search

@@ -15,6 +15,7 @@ from raytrain_jobs.reports.charts import sheet
 from raytrain_jobs.reports.page import write_report
 from raytrain_jobs.reports.search import search_charts
 from raytrain_jobs.search.study import Study
+from raytrain_jobs.storage.folder import cut_to_bytes
 from raytrain_jobs.storage.recipe import stored_values
 from raytrain_jobs.storage.search import Trial, trial_folder
 from raytrain_jobs.storage.status import STATUS_FILE, read_status, update_status
@@ -50,7 +51,11 @@ def _best_job(study: Study, best: Trial) -> dict[str, Any]:
     values, job = study.values_of(best), study.job
     trained = flatten(stored_values(trial_folder(study.folder, best)))
     pinned = {key: trained.get(key) for key in ("data.root", "model.init_from", "train.precision", "run.cpus")}
-    placed = {"name": f"{job.name[:190]}-best", "run.storage": job.run.storage, "run.workers": job.run.worker_range[0]}
+    placed = {
+        "name": f"{cut_to_bytes(job.name, 190)}-best",
+        "run.storage": job.run.storage,
+        "run.workers": job.run.worker_range[0],
+    }
     for key, value in (pinned | placed).items():
         if value is not None:
             set_value(values, key, value)

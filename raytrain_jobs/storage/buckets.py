@@ -5,7 +5,10 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 from pyarrow import fs
@@ -20,29 +23,57 @@ FIRST_CONTACT_SECONDS = 3.0
 # pyarrow raises OSError for everything, so the refusals are told apart by their text.
 _LASTING = re.compile(
     r"ACCESS_DENIED|NO_SUCH_|RESOURCE_NOT_FOUND|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|HTTP status (30|40[0-7])"
-    r"|PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND|[Nn]ot a (directory|regular file)|does not exist"
+    r"|PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND|[Nn]ot a (directory|regular file)|No such (file|directory)|does not exist"
 )
 _LONGEST_PAUSE_SECONDS = 5.0
 
 
-def open_bucket(uri: str, patience: float = FIRST_CONTACT_SECONDS) -> fs.FileSystem:
+class Uri(NamedTuple):
+    """`gs://anonymous@bucket/a%20b?x=1` is ("gs", "anonymous@", "bucket/a b", "x=1")."""
+
+    scheme: str
+    user: str
+    path: str
+    options: str
+
+    @classmethod
+    def parse(cls, uri: str) -> "Uri":
+        scheme, _, rest = uri.partition("://")
+        path, _, options = rest.partition("?")
+        user = "".join(path.partition("/")[0].rpartition("@")[:2])
+        if not uri.startswith(SCHEMES):
+            raise InputError(f"{scheme}:// is not supported; give a folder, or an s3:// or gs:// URI.")
+        if user and (scheme, user) != ("gs", "anonymous@"):
+            raise InputError("A URI must not hold credentials; give them in the environment.")
+        return cls(scheme, user, str(PurePosixPath(unquote(path.removeprefix(user)))), options)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.user}{quote(self.path)}{'?' * bool(self.options)}{self.options}"
+
+
+def open_bucket(uri: Uri, patience: float = FIRST_CONTACT_SECONDS) -> fs.FileSystem:
     """The file system of a URI, whose paths start with the bucket."""
-    scheme, _, rest = uri.partition("://")
-    path, mark, options = rest.partition("?")
-    if not uri.startswith(SCHEMES):
-        raise InputError(f"{scheme}:// is not supported; give a folder, or an s3:// or gs:// URI.")
-    if "@" in path.partition("/")[0]:
-        raise InputError("A URI must not hold credentials; give them in the environment.")
+    options = uri.options
+    if uri.scheme == "gs" and "retry_limit_seconds=" not in options:
+        options += "&retry_limit_seconds=2"  # by default Arrow retries for 15 minutes, silent and deaf to Ctrl-C
     try:
-        inner, _ = fs.FileSystem.from_uri(f"{scheme}://{path.partition('/')[0]}{mark}{options}")
+        inner, _ = fs.FileSystem.from_uri(
+            str(uri._replace(path=uri.path.partition("/")[0], options=options.strip("&")))
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot open {uri} ({error}); check the URI and your credentials.") from error
-    return fs.PyFileSystem(_Retrying(inner, patience))
+    return fs.PyFileSystem((_RetryingGcs if uri.scheme == "gs" else _Retrying)(inner, patience))
 
 
 def with_patience(filesystem: fs.FileSystem, seconds: float) -> fs.FileSystem:
     handler = getattr(filesystem, "handler", None)
-    return fs.PyFileSystem(_Retrying(handler.inner, seconds)) if isinstance(handler, _Retrying) else filesystem
+    return fs.PyFileSystem(type(handler)(handler.inner, seconds)) if isinstance(handler, _Retrying) else filesystem
+
+
+def with_gcs_folders(filesystem: fs.FileSystem) -> fs.FileSystem:
+    """For a file system that Ray has opened."""
+    is_plain_gcs = filesystem.type_name == "gcs"
+    return fs.PyFileSystem(_RetryingGcs(filesystem, FIRST_CONTACT_SECONDS)) if is_plain_gcs else filesystem
 
 
 class _Upload(io.BytesIO):
@@ -71,8 +102,10 @@ class _Retrying(fs.FileSystemHandler):
             try:
                 return call(*arguments, **options)
             except OSError as error:
-                if isinstance(error, FileNotFoundError) or _LASTING.search(str(error)) or time.monotonic() > deadline:
+                if isinstance(error, FileNotFoundError | PermissionError) or _LASTING.search(str(error)):
                     raise
+                if time.monotonic() > deadline:
+                    raise ConnectionError(" ".join(str(error).split())[:400]) from error
                 log.debug("The store failed: %s", error)
             if self._patience > FIRST_CONTACT_SECONDS:
                 log.warning("The object store does not answer; trying again for up to %.0f s.", self._patience)
@@ -91,7 +124,8 @@ class _Retrying(fs.FileSystemHandler):
     def get_file_info(self, paths: Any) -> list[fs.FileInfo]:
         return self._retry(self.inner.get_file_info, paths)
 
-    get_file_info_selector = get_file_info
+    def get_file_info_selector(self, selector: fs.FileSelector) -> list[fs.FileInfo]:
+        return self._retry(self.inner.get_file_info, selector)
 
     def create_dir(self, path: str, recursive: bool) -> None:
         self._retry(self.inner.create_dir, path, recursive=recursive)
@@ -115,11 +149,11 @@ class _Retrying(fs.FileSystemHandler):
         self._retry(self.inner.copy_file, source, target)
 
     def open_input_file(self, path: str) -> pa.NativeFile:
-        def fetch() -> pa.Buffer:
-            with self.inner.open_input_file(path) as stream:
-                return stream.read_buffer()
+        return pa.BufferReader(self._retry(self._fetch, path))
 
-        return pa.BufferReader(self._retry(fetch))
+    def _fetch(self, path: str) -> pa.Buffer | bytes:
+        with self.inner.open_input_file(path) as stream:
+            return stream.read_buffer()
 
     open_input_stream = open_input_file
 
@@ -132,3 +166,35 @@ class _Retrying(fs.FileSystemHandler):
 
     def open_append_stream(self, path: str, metadata: Any) -> pa.NativeFile:
         raise OSError(f"{path} is an object, which cannot be appended to.")
+
+
+class _RetryingGcs(_Retrying):
+    """Arrow sees a folder of Google Cloud Storage only if it has a marker object, and most have none."""
+
+    def _below(self, path: str, allow_not_found: bool) -> list[fs.FileInfo]:
+        return super().get_file_info_selector(fs.FileSelector(path, allow_not_found, recursive=True))
+
+    def get_file_info_selector(self, selector: fs.FileSelector) -> list[fs.FileInfo]:
+        base, found = PurePosixPath(selector.base_dir), {}
+        for entry in self._below(selector.base_dir, selector.allow_not_found):
+            path = PurePosixPath(entry.path)
+            found[path] = entry
+            for folder in path.parents[: len(path.parts) - len(base.parts) - 1]:
+                found.setdefault(folder, fs.FileInfo(str(folder), fs.FileType.Directory))
+        return [entry for path, entry in found.items() if selector.recursive or path.parent == base]
+
+    def _fetch(self, path: str) -> pa.Buffer | bytes:
+        # As a file, it would be fetched with Python's lock held, which stops the lease's renewal and the heartbeat.
+        with self.inner.open_input_stream(path, compression=None) as stream:
+            return stream.read()
+
+    def create_dir(self, path: str, recursive: bool) -> None:
+        """Markers would only cost requests, and the right to look at the bucket's settings."""
+
+    def delete_dir(self, path: str) -> None:
+        for entry in self._below(path, allow_not_found=True):
+            if entry.is_file:
+                self.delete_file(entry.path)
+        if self.get_file_info(path).type == fs.FileType.Directory:  # it has markers
+            with suppress(FileNotFoundError):  # but perhaps none of its own
+                super().delete_dir(path)

@@ -6,36 +6,45 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PosixPath, PurePosixPath
 from types import SimpleNamespace
 from typing import IO, Any, ClassVar
-from urllib.parse import unquote
 
 from pyarrow import fs
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.buckets import open_bucket, with_patience
+from raytrain_jobs.storage.buckets import Uri, open_bucket, with_patience
 from raytrain_jobs.storage.cache import cache_entry, fill_once, has_room
 
 
-def data_path(location: str | os.PathLike[str], patience: float = 60.0) -> Path:
-    """An absolute local path, or a path into a listing of the URI as it is now."""
-    if "://" not in str(location):
-        return Path(location).expanduser().absolute()
-    store = _Store(str(location), patience)
-    return type("RemotePath", (_RemotePath,), {"store": store})(f"{store.scheme}:/{store.root}")
+def data_path(location: str | os.PathLike[str], patience: float = 60.0, also_read: Collection[str] = ()) -> Path:
+    """An absolute local path, or a path into a listing of the URI as it is now.
+
+    `also_read` travels with the path and all paths below it, so that it reaches a user's call of `find_images`.
+    """
+    if "://" in str(location):
+        store = _Store(Uri.parse(str(location)), patience)
+        return type("RemotePath", (_RemotePath,), {"store": store, "also_read": also_read})(
+            f"{store.scheme}:/{store.root}"
+        )
+    path = Path(os.path.expanduser(location)).absolute()  # noqa: PTH111 (never raises)
+    return type("LocalPath", (_LocalPath,), {"also_read": also_read})(path) if also_read else path
+
+
+class _LocalPath(PosixPath):
+    def __reduce__(self) -> tuple[type[Path], tuple[str]]:
+        return Path, (str(self),)
 
 
 class _Store:
     """One listing of everything below a URI answers all questions but what a file holds."""
 
-    def __init__(self, uri: str, patience: float) -> None:
-        self.scheme, _, rest = uri.partition("://")
-        path, _, self._options = rest.partition("?")
-        self.root = str(PurePosixPath(unquote(path)))
+    def __init__(self, uri: Uri, patience: float) -> None:
+        self.scheme, self.root, self._options = uri.scheme, uri.path, uri.options
         self._filesystem = open_bucket(uri)
         try:
             top = self._filesystem.get_file_info(self.root)
@@ -112,8 +121,37 @@ class _RemotePath(PosixPath):
     def resolve(self, strict: bool = False) -> Any:
         return self
 
+    def absolute(self) -> Any:
+        return self
+
     def iterdir(self) -> Any:
-        return (self / name for name in self.store.folders.get(self._key, ()))
+        return (self / name for name in sorted(self.store.folders.get(self._key, ())))
+
+    def glob(self, pattern: Any, **unused: Any) -> Any:
+        found = [self]
+        for part in PurePosixPath(pattern).parts:
+            if part == "**":
+                found = list(dict.fromkeys(folder for path in found for folder, _, _ in path.walk()))
+            elif part == "..":
+                found = [path / part for path in found if path.is_dir()]
+            else:
+                found = [entry for path in found for entry in path.iterdir() if fnmatchcase(entry.name, part)]
+        return (path for path in found if path.is_dir() or not str(pattern).endswith("/"))
+
+    def rglob(self, pattern: Any, **unused: Any) -> Any:
+        return self.glob(f"**/{pattern}")
+
+    def walk(self, top_down: bool = True, *unused: Any, **more: Any) -> Iterator[tuple[Any, list[str], list[str]]]:
+        if not self.is_dir():
+            return
+        folders = [path.name for path in self.iterdir() if path.is_dir()]
+        level = (self, folders, [path.name for path in self.iterdir() if path.is_file()])
+        if top_down:
+            yield level
+        for name in folders:
+            yield from (self / name).walk(top_down)
+        if not top_down:
+            yield level
 
     def open(self, mode: str = "r", buffering: int = -1, *text_options: Any, **more: Any) -> IO[Any]:  # type: ignore[override]
         if not self.is_file() or not mode.startswith("r"):
@@ -123,20 +161,3 @@ class _RemotePath(PosixPath):
             local = self.store.cached(self._key)
         stream = local.open("rb") if local else io.BytesIO(self.store.download(self._key))
         return stream if "b" in mode else io.TextIOWrapper(stream, *text_options, **more)
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "thumbs", "thumbnails", "_thumbs")
-
-
-def entries(folder: Path) -> list[Path]:
-    """What a folder holds, without hidden files, in an order that is the same on any system."""
-    return sorted((path for path in folder.iterdir() if not is_hidden(path.name)), key=str) if folder.is_dir() else []
-
-
-def files_below(folder: Path, depth: int = 30) -> Iterator[Path]:
-    for path in entries(folder):
-        if not path.is_dir():
-            yield path
-        elif depth and not folder.resolve().is_relative_to(path.resolve()):  # a link may lead back up
-            yield from files_below(path, depth - 1)

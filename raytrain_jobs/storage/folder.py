@@ -2,16 +2,18 @@
 
 import json
 import os
+import re
+import zlib
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import quote, unquote
 
 from pyarrow import fs
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.buckets import open_bucket, with_patience
+from raytrain_jobs.storage.buckets import Uri, open_bucket, with_patience
 
 
 def unique_stamp() -> str:
@@ -19,20 +21,46 @@ def unique_stamp() -> str:
     return datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
 
 
+def cut_to_bytes(text: str, most: int) -> str:
+    """File systems limit a name in bytes, of which a Chinese character takes three."""
+    return text.encode(errors="backslashreplace")[:most].decode(errors="ignore")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A local file that a kill, a full disk or a power cut leaves either as it was or complete."""
+    partial = path.with_name(f".{zlib.crc32(os.fsencode(path.name)):08x}.partial")  # the name itself may be too long
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with partial.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _entry(path: Path) -> Path:
+    """The same for any way to one entry of a folder, which may itself be a link."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     root: str
     filesystem: fs.FileSystem = field(default_factory=fs.LocalFileSystem)
-    uri_template: str | None = None
+    uri: Uri | None = None
     """How to write a path of this file system as a URI, which pyarrow does not remember."""
 
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "RunFolder":
-        if "://" not in str(location):
-            return cls(os.path.normpath(Path(location).expanduser().absolute()))
-        scheme, _, rest = str(location).partition("://")
-        path, mark, options = rest.partition("?")
-        return cls(str(PurePosixPath(unquote(path))), open_bucket(str(location)), f"{scheme}://{{path}}{mark}{options}")
+        if "://" in str(location):
+            uri = Uri.parse(str(location))
+            return cls(uri.path, open_bucket(uri), uri)
+        root = os.path.abspath(os.path.expanduser(location))  # noqa: PTH100, PTH111 (these never raise)
+        if re.search(r"[\0\ud800-\udfff]", root):
+            raise InputError(f"{root} is a path that is not UTF-8 text, which pyarrow cannot open; rename it.")
+        return cls(root)
 
     def patient(self, seconds: float) -> "RunFolder":
         """The same folder, on which passing errors of an object store are retried for this long."""
@@ -41,7 +69,7 @@ class RunFolder:
     @property
     def location(self) -> Path | str:
         """What `at` takes, and users are shown."""
-        return self.uri_template.replace("{path}", quote(self.root), 1) if self.uri_template else Path(self.root)
+        return str(self.uri._replace(path=self.root)) if self.uri else Path(self.root)
 
     def child(self, name: str) -> "RunFolder":
         return replace(self, root=self.path(name))
@@ -54,6 +82,14 @@ class RunFolder:
     @property
     def is_local(self) -> bool:
         return isinstance(self.filesystem, fs.LocalFileSystem)
+
+    def holds(self, other: "RunFolder") -> bool:
+        """Whether renaming this folder would take `other` along, or break a link on the way to it."""
+        if self.is_local and other.is_local:
+            ways = (Path(other.root), Path(os.path.realpath(other.root)))
+            return _entry(Path(self.root)) in {_entry(step) for way in ways for step in (way, *way.parents)}
+        is_same_store = self.filesystem.type_name == other.filesystem.type_name
+        return is_same_store and PurePosixPath(other.root).is_relative_to(self.root)
 
     def path(self, name: str) -> str:
         return str(PurePosixPath(self.root, name))
@@ -87,21 +123,14 @@ class RunFolder:
 
     def write(self, name: str, content: bytes) -> None:
         target = Path(self.path(name))
+        if self.is_local:
+            write_whole(target, content)
+            return
         if not self.filesystem.type_name.endswith(("s3", "gcs")):
             self.filesystem.create_dir(str(target.parent))
-        if not self.is_local:  # object stores show a file only when its upload is complete
-            with self.filesystem.open_output_stream(str(target)) as stream:
-                stream.write(content)
-            return
-        partial = target.with_name(f".{target.name}.partial")
-        try:
-            with partial.open("wb") as stream:
-                stream.write(content)
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        # Object stores show a file only when its upload is complete.
+        with self.filesystem.open_output_stream(str(target), compression=None) as stream:
+            stream.write(content)
 
     def sync(self) -> None:
         """Makes the files that someone else wrote here survive a power cut."""
@@ -119,11 +148,33 @@ class RunFolder:
         elif kind == fs.FileType.File:
             self.filesystem.delete_file(self.path(name))
 
-    def move(self, name: str, target: str) -> None:
-        if self.is_file(name) or (self.is_local and self.exists(name)):
-            self.filesystem.create_dir(self.path(str(PurePosixPath(target).parent)))
-            self.filesystem.move(self.path(name), self.path(target))
+    def move(self, name: str, target: str, last: Container[str] = ()) -> None:
+        """Object stores cannot rename, so all is copied, and deleted only once the copies are seen.
+
+        Files named in `last` are copied and deleted after the others, so that half a copy never passes for a run.
+        """
+        if self.is_local:
+            if self.exists(name):
+                self.filesystem.create_dir(self.path(str(PurePosixPath(target).parent)))
+                self.filesystem.move(self.path(name), self.path(target))
             return
-        for child in self.list(name):  # object stores cannot rename a folder
-            self.move(child, f"{target}/{PurePosixPath(child).name}")
-        self.delete(name)
+        source, copy = self.child(name), self.child(target)
+        sizes = source._file_sizes()
+        files = sorted(sizes, key=lambda file: file in last)
+        for file in files:
+            if not self.filesystem.type_name.endswith(("s3", "gcs")):
+                self.filesystem.create_dir(str(PurePosixPath(copy.path(file)).parent))
+            self.filesystem.copy_file(source.path(file), copy.path(file))
+        for file, _ in sizes.items() - copy._file_sizes().items():
+            raise OSError(f"{copy.path(file)} is not a whole copy of {source.path(file)}, so nothing is deleted")
+        for file in files:
+            self.filesystem.delete_file(source.path(file))
+        if not source._file_sizes():
+            source.delete("")  # the markers of its folders
+
+    def _file_sizes(self) -> dict[str, int]:
+        """Of all files below, hidden ones too, by their path from here."""
+        top = self.filesystem.get_file_info(self.root)
+        below = fs.FileSelector(self.root, allow_not_found=True, recursive=True)
+        entries = [top] if top.is_file else self.filesystem.get_file_info(below)
+        return {str(PurePosixPath(one.path).relative_to(self.root)): one.size for one in entries if one.is_file}

@@ -1,10 +1,11 @@
 """The run's history: Parquet rows, preview pictures and their TensorBoard copies."""
 
 import io
+import logging
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ import pyarrow.parquet as pq
 from PIL import Image
 from torch import Tensor
 
-from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes
 from raytrain_jobs.storage.trackers.base import Tracker
 from raytrain_jobs.storage.trackers.tensorboard import Board
 
+log = logging.getLogger(__name__)
 _SCHEMA = pa.schema(
     [
         ("step", pa.int64()),
@@ -26,7 +28,7 @@ _SCHEMA = pa.schema(
         ("time", pa.timestamp("ms", tz="UTC")),
     ]
 )
-VALIDATION_FILE = "validation/summary.json"
+_LONGEST_STEM_BYTES = 240
 _STEP = re.compile(r"/step-(\d+)")
 
 
@@ -46,14 +48,14 @@ class History:
         self._board = Board(run, step) if with_tensorboard else Tracker()
 
     def add(self, step: int, split: str, values: Mapping[str, float]) -> None:
-        now = int(time.time() * 1000)
+        now, values = int(time.time() * 1000), {_as_utf8(name): value for name, value in values.items()}
         for name, value in values.items():
             self._rows.append({"step": step, "split": split, "name": name, "value": value, "time": now})
         self._board.add_scalars(step, {f"{split}/{name}": value for name, value in values.items()})
 
     def add_picture(self, step: int, split: str, name: str, picture: Tensor) -> None:
         """`picture` is uint8 [3, H, W]. Validation pictures also become files."""
-        self._board.add_picture(step, f"{split}/{name}", _pixels(picture))
+        self._board.add_picture(step, _as_utf8(f"{split}/{name}"), _pixels(picture))
         if split == "val":
             write_picture(self._run, f"previews/step-{step:08d}", name, picture)
 
@@ -74,29 +76,39 @@ def _pixels(picture: Tensor) -> np.ndarray:
     return picture.permute(1, 2, 0).cpu().numpy()
 
 
+def _as_utf8(name: str) -> str:
+    """A file's name need not be, and Arrow and TensorBoard take nothing else."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def write_picture(run: RunFolder, folder: str, sample: str, picture: Tensor) -> str:
-    png, name = io.BytesIO(), f"{folder}/{sample.replace('/', '__').lstrip('.')[-180:]}.png"
-    Image.fromarray(_pixels(picture)).save(png, "PNG", compress_level=1)
-    run.write(name, png.getvalue())
+    stem = re.sub(r"[\0\ud800-\udfff]", "_", sample.replace("/", "__").lstrip("."))
+    if stem != sample.replace("/", "__") or len(stem.encode()) > _LONGEST_STEM_BYTES:
+        # The end of a path tells most, and the checksum keeps two samples apart.
+        ending = cut_to_bytes(stem[::-1], _LONGEST_STEM_BYTES - 9)[::-1].lstrip(".")
+        stem = f"{ending}-{zlib.crc32(_as_utf8(sample).encode()):08x}"
+    Image.fromarray(_pixels(picture)).save(png := io.BytesIO(), "PNG", compress_level=1)
+    run.write(name := f"{folder}/{stem}.png", png.getvalue())
     return name
 
 
-def write_validation(run: RunFolder, details: dict[str, Any], worst: Mapping[str, Tensor]) -> None:
-    """What a report shows of the best validation, so that it needs neither the data nor the model."""
-    files = {sample: write_picture(run, "validation", sample, picture) for sample, picture in worst.items()}
-    run.write_json(VALIDATION_FILE, details | {"worst": files})
-    for name in set(run.list("validation")) - {VALIDATION_FILE, *files.values()}:
-        run.delete(name)
-
-
-def read_history(run: RunFolder, after: int = -1) -> list[dict[str, Any]]:
-    """The rows beyond a step, in order."""
-    rows = []
+def history_parts(run: RunFolder, after: int = -1) -> Iterator[pa.Table]:
+    """The parts that reach beyond a step, in order. A long run's history is never in memory whole."""
     for name in run.list("metrics"):
         if (match := _STEP.search(name)) and int(match[1]) > after:
-            with suppress(FileNotFoundError):  # a restart has just dropped it
-                rows += pq.ParquetFile(pa.BufferReader(run.read(name))).read().to_pylist()
-    return sorted((row for row in rows if row["step"] > after), key=lambda row: row["step"])
+            try:
+                yield pq.ParquetFile(pa.BufferReader(run.read(name))).read(use_threads=False)
+            except FileNotFoundError:  # a restart has just dropped it
+                pass
+            except pa.ArrowException:
+                log.warning("%s is damaged, so the history lacks its rows.", run.path(name))
+
+
+def read_history(run: RunFolder, after: int = -1) -> Iterator[dict[str, Any]]:
+    """The rows beyond a step, in order."""
+    for part in history_parts(run, after):
+        for rows in part.to_batches(1000):
+            yield from (row for row in rows.to_pylist() if row["step"] > after)
 
 
 def latest_previews(run: RunFolder) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import logging
+import os
 import threading
 import time
 import uuid
@@ -24,7 +25,12 @@ EXPIRY_SECONDS = 60.0
 def locked(run: RunFolder, take_over: bool = False) -> Iterator[threading.Event]:
     """Yields an event that is set if another driver takes the run over."""
     taken_over = threading.Event()
-    with _file_lock(run, _lock_path(run)) if run.is_local else _lease(run, take_over, taken_over):
+    with contextlib.ExitStack() as stack:
+        if run.is_local:
+            for path in _lock_paths(run):
+                stack.enter_context(_file_lock(run, path))
+        else:
+            stack.enter_context(_lease(run, take_over, taken_over))
         yield taken_over
 
 
@@ -32,17 +38,21 @@ def has_driver(run: RunFolder) -> bool:
     if not run.is_local:
         return time.time() - _read_lease(run)[1] < EXPIRY_SECONDS
     try:
-        with _lock_path(run).open("rb") as file:  # reading is enough, also in another user's storage
+        with _lock_paths(run)[-1].open("rb") as file:  # reading is enough, also in another user's storage
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
 
 
-def _lock_path(run: RunFolder) -> Path:
-    """Locks and leases lie beside the folder, which --fresh renames."""
-    storage, name = run.split()
-    return Path(storage.path(f".{name}.lock"))
+def _lock_paths(run: RunFolder) -> list[Path]:
+    """Locks and leases lie beside the folder, which --fresh renames. A link also takes the lock of its target."""
+    named, real = Path(run.root), Path(os.path.realpath(run.root))
+    paths = [named.parent / f".{named.name}.lock"]
+    if named.is_symlink():
+        beside = real.parent / f".{real.name}.lock"
+        paths.append(beside if beside.exists() or os.access(real.parent, os.W_OK) else real / ".lock")
+    return paths
 
 
 def _read_lease(run: RunFolder) -> tuple[str | None, float]:

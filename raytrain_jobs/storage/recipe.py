@@ -10,21 +10,30 @@ from raytrain_jobs.config.yaml import dump_yaml, parse_yaml
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.storage.checkpoints import CHECKPOINTS
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+from raytrain_jobs.storage.search import SEARCH_FILE
+from raytrain_jobs.storage.status import STATUS_FILE
+from raytrain_jobs.storage.weights import weights_source
 
 log = logging.getLogger(__name__)
 
-_JOB_FILE, _SAMPLES_FILE = "job.yaml", "samples.json"
+_JOB_FILE, _SAMPLES_FILE, _LABELS_FILE = "job.yaml", "samples.json", "labels.json"
 _MAY_CHANGE = ("name", "data.root", "train.epochs", "train.steps")
 
+# The weights come late, so that the next start finishes a move that was cut short.
+_RESULTS = ("metrics", "previews", "eval", "validation", "trackers", CHECKPOINTS, "weights", _JOB_FILE)
+
 SampleNames = dict[str, list[str]]
+LabelChecksums = dict[str, dict[str, int]]
+"""By split and sample name."""
 
 
 def write_job(run: RunFolder, job: Job) -> None:
     run.write(_JOB_FILE, dump_yaml(job.model_dump()).encode())
 
 
-def write_samples(run: RunFolder, samples: SampleNames) -> None:
+def write_samples(run: RunFolder, samples: SampleNames, labels: LabelChecksums) -> None:
     run.write_json(_SAMPLES_FILE, samples)
+    run.write_json(_LABELS_FILE, labels)
 
 
 def stored_job(run: RunFolder, job_type: type[JobT]) -> JobT:
@@ -77,19 +86,42 @@ def sample_changes(run: RunFolder, samples: SampleNames) -> list[str]:
     return changes
 
 
-def set_aside(run: RunFolder) -> None:
-    """Renames a run or a search."""
+def label_changes(run: RunFolder, labels: LabelChecksums) -> list[str]:
+    """None can be told for a run of release 0.1, which kept no checksums."""
+    changes = []
+    for split, before in (run.read_json(_LABELS_FILE) if run.exists(_LABELS_FILE) else {}).items():
+        if changed := [name for name, now in labels.get(split, {}).items() if before.get(name, now) != now]:
+            changes.append(f"the {split} labels of {name_some(changed)} have changed")
+    return changes
+
+
+def _needed(key: str, location: str, folder: RunFolder) -> InputError:
+    return InputError(
+        f"{key} is {location}, but starting {folder.location} anew would move that; nothing has been moved. "
+        "Give the new run another name (name=...)."
+    )
+
+
+def set_aside(run: RunFolder, job: Job) -> None:
+    """Renames a run or a search, to make room for `job`."""
     storage, name = run.split()
     if run.list():
+        for key, location in (("model.init_from", job.model.init_from), ("data.root", job.data.root)):
+            if location and run.holds(RunFolder.at(location)):
+                raise _needed(key, location, run)
         target = f"{name}.{unique_stamp()}"
-        storage.move(name, target)
+        storage.move(name, target, last=(STATUS_FILE, SEARCH_FILE))
         log.warning("The old run is now at %s.", storage.child(target).location)
 
 
-def keep_earlier_results(run: RunFolder) -> None:
+def keep_earlier_results(run: RunFolder, job: Job) -> None:
     """Makes room for a start from step 0 without losing weights that have no checkpoint."""
     if run.list("weights"):
+        if job.model.init_from:
+            folder, name = weights_source(job.model.init_from)
+            if run.child("weights").holds(folder.child(name)) or run.child(CHECKPOINTS).holds(folder.child(name)):
+                raise _needed("model.init_from", job.model.init_from, run)
         target = f"earlier/{unique_stamp()}"
-        for name in ("weights", "metrics", "previews", "eval", "validation", "trackers", CHECKPOINTS, _JOB_FILE):
+        for name in _RESULTS:
             run.move(name, f"{target}/{name}")
         log.warning("No checkpoint can be used, so the run starts over. Its results are in %s.", run.path(target))

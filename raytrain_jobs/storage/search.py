@@ -1,12 +1,14 @@
 """search.json: every trial of a search. Tune's own state is never read."""
 
 import math
+import os
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.lock import has_driver
 from raytrain_jobs.storage.status import FORMAT, read_record
 
 SEARCH_FILE = "search.json"
@@ -72,6 +74,13 @@ def write_search(folder: RunFolder, search: Search) -> None:
 
 def trial_folder(folder: RunFolder, trial: Trial) -> RunFolder:
     return folder.child(f"{TRIALS}/{trial.name}")
+
+
+def is_in_live_search(run: RunFolder) -> bool:
+    """A trial has no lock of its own: its driver is its search's."""
+    real = RunFolder(os.path.realpath(run.root)) if run.is_local else run
+    search, name = real.split()[0].split()
+    return name == TRIALS and search.is_file(SEARCH_FILE) and has_driver(search)
 
 
 def best_run(folder: RunFolder) -> RunFolder:

@@ -13,10 +13,9 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from raytrain_jobs.engine.findings import fault
+from raytrain_jobs.engine.listing import IMAGE_SUFFIXES, files_below
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.data_paths import files_below
 
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".avif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
 MOST_PIXELS = 150_000_000
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MOST_PIXELS takes its place
 
@@ -50,6 +49,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MOST_PIXELS:,} pixels; reduce it, or cut it into tiles.") from None
+    except ConnectionError:  # the store is down, and the image may be fine
+        raise
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"Cannot read the image {path} ({cause}); replace or remove it.") from error

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from raytrain_jobs.engine.listing import entries, files_below
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.storage.data_paths import entries, files_below
 
 L = TypeVar("L")
 SPLIT_SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}

@@ -46,8 +46,3 @@ def refuse_to_overwrite(paths: Iterable[Path]) -> None:
     for path in paths:
         if path.exists() and not is_prediction(path):
             raise InputError(f"{path} exists and is not an earlier prediction; choose another --out.")
-
-
-def write_output(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)

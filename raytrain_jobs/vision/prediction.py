@@ -1,13 +1,16 @@
 """From image files to the content of output files, in this process or in a Ray worker."""
 
 import io
+import logging
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from raytrain_jobs.errors import InputError
@@ -16,9 +19,12 @@ from raytrain_jobs.vision.images import find_images, read_image, stem_below
 from raytrain_jobs.vision.outputs import is_prediction, refuse_to_overwrite, signed
 from raytrain_jobs.vision.task import ImageTask
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Predicted:
+    name: str
     image: str
     files: dict[str, bytes] = field(default_factory=dict)
     row: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +54,22 @@ def refuse_other_files(task: ImageTask, images: dict[str, str], out: Path, with_
             raise InputError(f"{path} exists and is not an earlier prediction; choose another --out.")
 
 
+def remove_probabilities(out: Path, new: Predicted) -> None:
+    """Those of an earlier prediction, which would pass for the new mask's."""
+    mask, name = f"{new.name}.png", f"probabilities/{new.name}.npy"
+    if mask not in new.files or not (out / name).exists():
+        return
+    is_ours = False
+    with suppress(OSError, ValueError, EOFError), Image.open(out / mask) as earlier:
+        stored = np.load(out / name, mmap_mode="r")
+        is_ours = stored.dtype == np.float16 and stored.shape[1:] == earlier.size[::-1]
+    if is_ours:
+        (out / name).unlink()
+    if name not in new.files:
+        what = "are removed with the masks that they belong to" if is_ours else "are not of these masks, and stay"
+        log.warning("Earlier files in %s %s; --probabilities writes new ones.", out / "probabilities", what)
+
+
 class FilePredictor:
     def __init__(self, task: ImageTask, model: nn.Module, location: str, with_probabilities: bool) -> None:
         self._task, self._model, self._with_probabilities = task, model, with_probabilities
@@ -59,7 +81,7 @@ class FilePredictor:
         try:
             image = read_image(self._source if self._source.is_file() else self._source / file)
         except InputError as error:
-            return Predicted(file, error=str(error))
+            return Predicted(name, file, error=str(error))
         result = self._task.predict_image(self._model, image.to(next(self._model.parameters()).device))
         pictures = zip(self._task.picture_files, self._task.draw_prediction(image, result), strict=True)
         files = {pattern.format(name): signed(picture) for pattern, picture in pictures}
@@ -67,5 +89,5 @@ class FilePredictor:
             np.save(content := io.BytesIO(), result["probabilities"].half().cpu().numpy())
             files[f"probabilities/{name}.npy"] = content.getvalue()
         return Predicted(
-            file, files, {key: value for key, value in result.items() if isinstance(value, int | float | str)}
+            name, file, files, {key: value for key, value in result.items() if isinstance(value, int | float | str)}
         )

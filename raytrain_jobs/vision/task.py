@@ -54,6 +54,10 @@ class BackboneTask(ImageTask[ImageJobT]):
     def load_record(self, record: Any) -> Batch: ...
 
     @abstractmethod
+    def checksums_of(self, split: str) -> list[int]:
+        """Of the labels of each record of train or val."""
+
+    @abstractmethod
     def augment(self, sample: Batch) -> Batch:
         """Leaves `sample` as it is."""
 
@@ -68,6 +72,12 @@ class BackboneTask(ImageTask[ImageJobT]):
         for key, name in references(self.job.model_dump()).items():
             import_own(key, name, self.job.run.code)
         warn_of_shared_files(*([record.image for record in self.records(split)] for split in ("train", "val")))
+
+    def label_checksums(self) -> dict[str, dict[str, int]]:
+        return {
+            split: dict(zip((r.name for r in self.records(split)), self.checksums_of(split), strict=True))
+            for split in ("train", "val")
+        }
 
     def export(self, model: nn.Module, format: str, out: Path) -> Iterator[Path]:
         from raytrain_jobs.vision.onnx import write_onnx  # its libraries are an extra

@@ -2,20 +2,27 @@
 
 import csv
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
+import uuid
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+import trimesh
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
+from raytrain_jobs.cli import main
 from raytrain_jobs.vision import onnx
-from tests.support import save_image, write
+from tests.support import COMMAND, save_image, wait_for, weights, write
 
 
 def test_load_needs_one_file_and_neither_ray_nor_data(tiny_job, tiny_data, tmp_path):
@@ -114,3 +121,90 @@ def test_an_export_that_differs_from_pytorch_is_not_written(tmp_path):
     graph = Treacherous().eval()
     with pytest.raises(RunError, match="its count differs from PyTorch's"):
         onnx._check(graph, onnx._export(graph, {}))
+
+
+def test_sigterm_keeps_the_counts_so_far(trained, tmp_path):
+    for number in range(6):
+        save_image(tmp_path / f"in/{number}.png", np.zeros((32, 32, 3), np.uint8))
+    os.mkfifo(tmp_path / "in/6.png")  # opening it waits for ever
+    command = [*COMMAND, "predict", trained("counting"), tmp_path / "in", "--out", tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for((tmp_path / "out/overlays/5.png").exists)
+            process.terminate()
+            assert (process.wait(60), "Traceback" in process.stderr.read()) == (130, False)
+        finally:
+            process.kill()
+    rows = csv.DictReader((tmp_path / "out/counts.csv").read_text().splitlines())
+    assert [row["image"] for row in rows] == [f"{number}.png" for number in range(6)]
+
+
+def test_new_masks_do_not_keep_the_probabilities_of_earlier_ones(trained, tiny_data, tmp_path, capsys):
+    images = tiny_data("segmentation") / "images/val"
+    raytrain_jobs.predict(trained("segmentation"), images, out=tmp_path, probabilities=True)
+    np.save(tmp_path / "probabilities/val-001.npy", [1, 2, 3])  # a user's own
+    for name in ("val-000.png", "val-001.png"):
+        raytrain_jobs.predict(trained("segmentation"), images / name, "model.flip=true", out=tmp_path)
+    assert sorted(path.name for path in (tmp_path / "probabilities").iterdir()) == ["val-001.npy", "val-002.npy"]
+    assert re.search("(?s)are removed with the masks.*are not of these masks, and stay", capsys.readouterr().err)
+
+
+def test_a_mesh_is_written_in_the_format_of_its_extension(trained, tmp_path):
+    def export(name):
+        (file,) = raytrain_jobs.export(trained("rendering"), *coarse, format="mesh", out=tmp_path / name).files
+        return file
+
+    coarse = ("model.mesh_voxel=0.2", "model.mesh_density=0.01")
+    expected = trimesh.load(export("scene.ply"))
+    for name in ("scene.glb", "scene.gltf", "scene.OBJ", "scene.stl", "scene.off"):
+        assert export(name) == tmp_path / name
+        mesh = trimesh.load(tmp_path / name, force="mesh")
+        assert (len(mesh.faces), mesh.area) == (len(expected.faces), pytest.approx(expected.area, rel=1e-4))
+    assert (tmp_path / "scene.glb").read_bytes().startswith(b"glTF")
+    assert len(list(tmp_path.iterdir())) == 6
+    (tmp_path / "earlier.glb").mkdir()
+    assert [export(name) for name in ("v1.2", "earlier.glb")] == [
+        tmp_path / f"{n}/mesh.ply" for n in ("v1.2", "earlier.glb")
+    ]
+
+
+TRIPWIRE = """
+import pathlib, sys, torch
+pathlib.Path(__file__).with_suffix(".imported").touch()
+print("tripwire", file=sys.stderr)
+
+def make(job):
+    return torch.nn.Conv2d(3, 4, 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [("model.factory", "{}:make"), ("model.factory", "{}.make"), ("task", "{}:Task"), ("loss.factory", "{}:make")],
+)
+def test_code_that_weights_name_is_said_before_it_runs_or_refused(trained, tiny_data, tmp_path, capsys, key, name):
+    module, run = f"tripwire_{uuid.uuid4().hex}", shutil.copytree(trained("segmentation"), tmp_path / "run")
+    write(tmp_path / f"{module}.py", TRIPWIRE)
+    with safe_open(file := run / "weights/best.safetensors", "pt") as stream:
+        metadata = stream.metadata()
+    job = json.loads(metadata["job"])
+    job["run"]["code"], section = [str(tmp_path)], key.partition(".")[0]
+    job[section] = name.format(module) if key == "task" else {"factory": name.format(module)}
+    save_file(weights(run, "best"), file, metadata | {"job": json.dumps(job)})
+    image, out = tiny_data("segmentation") / "images/val/val-000.png", str(tmp_path / "out")
+    commands = [["eval", run], ["predict", file, image, "--out", out], ["export", file, "--format=onnx", "--out", out]]
+    if key == "loss.factory":  # which only scoring calls
+        assert raytrain_jobs.load(file, refuse_code=True)(image)["mask"].shape == (96, 96)
+        del commands[1:]
+    else:
+        with pytest.raises(InputError, match=f"names Python code: {key} '{module}"):
+            raytrain_jobs.load(file, refuse_code=True)
+    for command in commands:
+        with pytest.raises(SystemExit, match="2"):
+            main([*map(str, command), "--refuse-code"])
+        assert f"names Python code: {key} '{module}" in capsys.readouterr().err
+    assert not list(tmp_path.glob("*.imported"))
+
+    with pytest.raises(SystemExit):  # the weights are not those of that code
+        main(["eval", str(run)])
+    assert re.search(rf"(?s)Importing the Python code .*{key} '{module}.*\ntripwire", capsys.readouterr().err)

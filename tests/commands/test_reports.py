@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
@@ -9,6 +10,9 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
 from raytrain_jobs.reports.charts import Series, chart
+from raytrain_jobs.reports.runs import Run
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.history import History
 from tests.support import before_step, status, train_until, write
 
 HOSTILE = "<script>alert('x')&amp;"
@@ -120,3 +124,25 @@ def test_a_moved_run_evaluates_reports_and_resumes(tiny_job, tmp_path):
     assert Page(raytrain_jobs.report(moved, out=tmp_path / "page.html").out).count("img") >= 4
     raytrain_jobs.train(moved / "job.yaml")
     assert [start["step"] for start in status(moved)["starts"]] == [0, 5]
+
+
+def test_a_long_history_is_not_read_into_python_objects(toy_job, tmp_path):
+    run = raytrain_jobs.train(toy_job).run
+
+    def peak_bytes(steps):
+        shutil.rmtree(run / "metrics")
+        written = History(RunFolder.at(run), 0, with_tensorboard=False)
+        for step in range(1, steps + 1):
+            written.add(step, "train", {f"part {number}": step for number in range(10)})
+            if step % 500 == 0:
+                written.flush()
+        tracemalloc.start()
+        try:
+            raytrain_jobs.report(run, out=tmp_path / "page.html")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    short, long = peak_bytes(1000), peak_bytes(10_000)
+    assert (long - short) / 90_000 < 32  # bytes a row, whose step and value take 16
+    assert Run(RunFolder.at(run), "").curves["train", "part 3"][0] == (34, 17.5)  # the mean of steps 1 to 34

@@ -21,7 +21,16 @@ from raytrain_jobs.runtime.in_process import train_in_process
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.lock import locked
 from raytrain_jobs.tasks import build_task
-from tests.support import assert_same_weights, before_step, checkpoints, history, status, train_until, weights
+from tests.support import (
+    REPOSITORY,
+    assert_same_weights,
+    before_step,
+    checkpoints,
+    history,
+    status,
+    train_until,
+    weights,
+)
 from tests.toy import ToyTask, plan_faults
 
 BUSY = (
@@ -185,6 +194,33 @@ def test_a_second_driver_is_refused(toy_job, tmp_path):
         pytest.raises(InputError, match="being trained by another process"),
     ):
         raytrain_jobs.train(toy_job, fresh=True)
+
+
+@pytest.mark.parametrize(("held", "asked"), [("toy", "alias"), ("alias", "toy"), ("alias", "second alias")])
+def test_a_link_of_another_name_has_the_same_lock(toy_job, held, asked):
+    run = raytrain_jobs.train(toy_job).run
+    for name in ("alias", "second alias"):
+        run.with_name(name).symlink_to("toy")
+    with locked(RunFolder.at(run.with_name(held))), pytest.raises(InputError, match="being trained by another"):
+        raytrain_jobs.train(toy_job, f"name={asked}", "train.steps=14")
+    assert raytrain_jobs.train(toy_job, f"name={asked}", "train.steps=14").step == status(run)["step"] == 14
+
+
+def test_a_trial_of_a_running_search_is_not_trained_beside_it(tmp_path):
+    kept = shutil.copytree(REPOSITORY / "tests/fixtures/format-1", tmp_path / "kept")
+    with locked(RunFolder.at(kept / "search")), pytest.raises(InputError, match="a trial of a search that is running"):
+        raytrain_jobs.train(kept / "search/trials/trial-000/job.yaml", f"data.root={kept / 'rendering/data'}")
+
+
+def test_a_start_without_a_checkpoint_does_not_move_the_weights_that_it_starts_from(toy_job, tmp_path):
+    run = raytrain_jobs.train(toy_job).run
+    shutil.rmtree(run / "checkpoints")
+    (run / "run.json").write_text(json.dumps(status(run) | {"state": "failed"}))
+    (tmp_path / "link").symlink_to(run)
+    for fresh in (False, True):
+        with pytest.raises(InputError, match="nothing has been moved"):
+            raytrain_jobs.train(toy_job, f"model.init_from={tmp_path / 'link'}", fresh=fresh)
+    assert raytrain_jobs.eval(run).samples == 5
 
 
 @pytest.mark.parametrize("fresh", [False, True])

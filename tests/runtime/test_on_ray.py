@@ -8,7 +8,10 @@ import time
 
 import psutil
 import pytest
+import ray
+from ray._private.state import actors
 from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
@@ -16,6 +19,7 @@ from raytrain_jobs.cli import main
 from raytrain_jobs.config.yaml import dump_yaml
 from raytrain_jobs.runtime import ray_driver, ray_resources
 from raytrain_jobs.runtime.ray_liveness import Watchdog
+from tests.runtime.leaks import held, require_all_back
 from tests.support import (
     REPOSITORY,
     assert_same_weights,
@@ -30,6 +34,11 @@ from tests.support import (
 from tests.toy import happened, plan_faults
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
+OF_THE_CLUSTER = {"_AutoscalingCoordinatorActor", "_StatsActor"}
+
+
+def autoscaler_requests():
+    return ray.get(get_or_create_autoscaling_coordinator().__ray_call__.remote(lambda self: list(self._ongoing_reqs)))
 
 
 @pytest.mark.parametrize(("name", "workers"), [slow("counting", 1), ("rendering", 2), slow("segmentation", 3)])
@@ -79,15 +88,47 @@ def test_ctrl_c_saves_and_a_damaged_ray_index_does_no_harm(toy_job, tmp_path, ca
     assert "Continuing from step 6 " in capsys.readouterr().err
 
 
-def test_a_fault_of_the_job_is_shown_once_and_not_retried(toy_job, tmp_path, capsys):
-    plan_faults(toy_job, ("raise", 3, 1))
+@pytest.fixture
+def slow_abort(monkeypatch):
+    """Ray's controller stops its cleaner, and then takes far longer than the driver waits."""
+
+    class Slow(ray_driver._ControllerLink):
+        def before_controller_abort(self):
+            time.sleep(300)
+
+    monkeypatch.setattr(ray_driver, "_ControllerLink", Slow)
+    monkeypatch.setattr(ray_driver, "_GRACEFUL_ABORT_SECONDS", 3, raising=False)
+
+
+def test_a_fault_of_the_job_is_shown_once_and_frees_the_workers_however_slow_ray_is(
+    toy_job, tmp_path, capsys, slow_abort
+):
+    plan_faults(toy_job, ("raise", 3, 1), ("hang", 3, 0))
     (tmp_path / "job.yaml").write_text(dump_yaml(toy_job))
     with pytest.raises(SystemExit, match="1"):
         main(["train", str(tmp_path / "job.yaml"), "run.workers=2"])
+    assert not held()[0]
     said = capsys.readouterr().err
     assert said.count("ZeroDivisionError: the toy task divided by zero") == 1
     assert "Traceback" not in said
     assert len((tmp_path / "happened-raise-3").read_text().split()) == 1
+    wait_for(lambda: not psutil.pid_exists(int((tmp_path / "happened-hang-3").read_text())), 30)
+
+
+@pytest.mark.slow
+def test_a_stop_while_the_workers_start_frees_them_also_if_ctrl_c_is_pressed_again(toy_job, slow_abort):
+    def press_ctrl_c():
+        wait_for(lambda: held()[0])
+        for _ in range(2):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(1.5)
+
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
+    with pytest.raises(RunStopped):
+        raytrain_jobs.train(toy_job, "run.workers=2")
+    require_all_back()
+    wait_for(lambda: not autoscaler_requests(), 30)
+    wait_for(lambda: {a["ActorClassName"] for a in actors(actor_state_name="ALIVE").values()} <= OF_THE_CLUSTER, 30)
 
 
 @pytest.mark.slow

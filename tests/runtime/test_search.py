@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
 from raytrain_jobs.config.yaml import dump_yaml
+from tests.runtime.leaks import require_all_back
 from tests.support import COMMAND, history, status, wait_for
 from tests.toy import ToyTask, happened
 
@@ -54,10 +55,6 @@ def job(toy_job):
     }
 
 
-def all_cpus_come_back():
-    return wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 60)
-
-
 def test_asha_stops_bad_trials_and_the_best_job_gives_its_score_again(job, tmp_path):
     job["tune"] = {"concurrency": 1, "space": {"optimizer.lr": {"grid": [0.03, 1e-6, 1e30]}}}
     result = raytrain_jobs.tune(job)
@@ -69,7 +66,7 @@ def test_asha_stops_bad_trials_and_the_best_job_gives_its_score_again(job, tmp_p
     assert "diverged" in diverged["error"]
     assert result.best == good
     assert good["score"] == min(value for _, value in history(good["run"], "val", "mse")) < written["score"] / 2
-    assert all_cpus_come_back()
+    require_all_back()
 
     assert raytrain_jobs.eval(result.run).metrics["mse"] == good["score"]
     assert raytrain_jobs.eval(slow["run"]).step == 4
@@ -106,7 +103,7 @@ def test_trials_of_two_workers_run_and_a_stopped_one_frees_them(job, tmp_path):
     result = raytrain_jobs.tune(job, "run.workers=2", "optimizer.lr=0.03")
     assert [trial["state"] for trial in result.trials] == ["finished", "stopped"]
     assert status(result.best["run"])["starts"] == [{"step": 0, "workers": 2}]
-    assert all_cpus_come_back()
+    require_all_back()
 
 
 def test_a_search_that_is_killed_continues_without_repeating_a_trial(job, tmp_path):
@@ -122,7 +119,7 @@ def test_a_search_that_is_killed_continues_without_repeating_a_trial(job, tmp_pa
             assert [row["state"] for row in raytrain_jobs.runs(tmp_path / "runs").runs] == ["running"]
         finally:
             driver.kill()
-    assert all_cpus_come_back()
+    require_all_back()
     assert [row["state"] for row in raytrain_jobs.runs(tmp_path / "runs").runs] == ["interrupted"]
     (tmp_path / "hold-trial-002-10").unlink()
     trials = raytrain_jobs.tune(tmp_path / "job.yaml").trials

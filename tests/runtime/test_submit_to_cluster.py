@@ -51,7 +51,7 @@ def _token(monkeypatch):
 
 
 def test_a_job_in_a_bucket_is_stopped_submitted_again_and_evaluated(
-    cluster, bucket, tiny_job, tiny_data, tmp_path, capsys
+    cluster, s3_bucket, tiny_job, tiny_data, tmp_path, capsys
 ):
     job = tiny_job("segmentation") | {"name": "it's $(touch pwned); a run"}
     job["data"]["augment"] = {"factory": "spy_of_nodes:make", "options": {"notes": str(tmp_path)}}
@@ -59,7 +59,11 @@ def test_a_job_in_a_bucket_is_stopped_submitted_again_and_evaluated(
     write(tmp_path / "spy_of_nodes.py", SPY)
     file = write(tmp_path / "job.yaml", dump_yaml(job))
     unbroken = raytrain_jobs.train(file)
-    remote = (f"data.root={bucket.upload(tiny_data('segmentation'))}", f"run.storage={bucket.uri}", "run.workers=2")
+    remote = (
+        f"data.root={s3_bucket.upload(tiny_data('segmentation'))}",
+        f"run.storage={s3_bucket.uri}",
+        "run.workers=2",
+    )
 
     (tmp_path / "slow").touch()
     first = raytrain_jobs.submit(file, *remote, address=cluster["jobs"], detach=True)
@@ -71,7 +75,7 @@ def test_a_job_in_a_bucket_is_stopped_submitted_again_and_evaluated(
         env=clean_environment(RAY_AUTH_TOKEN=TOKEN, RAY_AUTH_MODE="token"),
         check=True,
     )
-    stopped = json.loads(bucket.read(f"{job['name']}/run.json"))
+    stopped = json.loads(s3_bucket.read(f"{job['name']}/run.json"))
     assert (stopped["state"], 0 < stopped["step"] < 30) == ("stopped", True)
 
     (tmp_path / "slow").unlink()
@@ -84,21 +88,21 @@ def test_a_job_in_a_bucket_is_stopped_submitted_again_and_evaluated(
     )
     assert "Finished at step 30" in said
     torch.testing.assert_close(
-        load(bucket.read(f"{job['name']}/weights/last.safetensors")), weights(unbroken.run), rtol=0, atol=0
+        load(s3_bucket.read(f"{job['name']}/weights/last.safetensors")), weights(unbroken.run), rtol=0, atol=0
     )
     assert raytrain_jobs.eval(second.run).metrics == pytest.approx(unbroken.metrics)
     assert TOKEN not in said
     assert not any(
-        TOKEN.encode() in bucket.read(key.removeprefix("my runs/"))
-        for key in bucket.objects()
+        TOKEN.encode() in s3_bucket.read(key.removeprefix("my runs/"))
+        for key in s3_bucket.objects()
         if key.endswith((".log", ".yaml", ".json"))
     )
 
 
 @pytest.mark.slow
-def test_a_search_of_a_users_own_task_is_submitted_to_a_bucket(cluster, bucket, tiny_data):
+def test_a_search_of_a_users_own_task_is_submitted_to_a_bucket(cluster, s3_bucket, tiny_data):
     small = ("model={backbone: test_resnet, pretrained: false}", "data.size=32", "train={steps: 4, batch_size: 8}")
-    remote = (f"data.root={bucket.upload(tiny_data('custom'))}", f"run.storage={bucket.uri}")
+    remote = (f"data.root={s3_bucket.upload(tiny_data('custom'))}", f"run.storage={s3_bucket.uri}")
     result = raytrain_jobs.submit(
         REPOSITORY / "jobs/custom/classify.yaml",
         *small,
@@ -108,11 +112,11 @@ def test_a_search_of_a_users_own_task_is_submitted_to_a_bucket(cluster, bucket, 
         address=cluster["jobs"],
         tune=True,
     )
-    assert [trial["state"] for trial in json.loads(bucket.read("classify/search.json"))["trials"]] in (
+    assert [trial["state"] for trial in json.loads(s3_bucket.read("classify/search.json"))["trials"]] in (
         ["finished"] * 2,
         ["finished", "stopped"],
     )
-    assert b"classify-best" in bucket.read("classify/best.yaml")
+    assert b"classify-best" in s3_bucket.read("classify/best.yaml")
     assert raytrain_jobs.eval(result.run).samples == 8
 
 

@@ -12,7 +12,7 @@ import requests
 import raytrain_jobs
 from raytrain_jobs import RunError
 from tests.support import free_port, history, wait_for
-from tests.toy import plan_faults
+from tests.toy import ToyTask, plan_faults
 
 EVERY_STEP = ("run.log_every=1", "run.checkpoint_every=4")
 
@@ -24,6 +24,13 @@ def train_with_repeated_steps(job, *overrides):
         raytrain_jobs.train(job, *EVERY_STEP, *overrides)
     plan_faults(job)
     return raytrain_jobs.train(job, *EVERY_STEP, *overrides).run
+
+
+class OddNames(ToyTask):
+    def summarise(self, totals):
+        summary = super().summarise(totals)
+        summary.metrics.update({"ap@50": 1.0, "ap#50": 2.0, "iou[road]": 3.0, "a//../b": 4.0, "x" * 300: 5.0})
+        return summary
 
 
 def is_up(url):
@@ -47,7 +54,8 @@ def test_mlflow_gets_each_step_once_and_catches_up_after_being_down(toy_job, tmp
         try:
             wait_for(lambda: is_up(url), 200)
             raytrain_jobs.train(toy_job, *EVERY_STEP, "run.trackers=[mlflow]", "name=missed")
-            run = train_with_repeated_steps(toy_job, "run.trackers=[tensorboard, mlflow]")
+            odd = "task=tests.storage.test_trackers:OddNames"
+            run = train_with_repeated_steps(toy_job, "run.trackers=[tensorboard, mlflow]", odd)
             from mlflow import MlflowClient
 
             client = MlflowClient(url)
@@ -56,6 +64,9 @@ def test_mlflow_gets_each_step_once_and_catches_up_after_being_down(toy_job, tmp
                 ("missed", "FINISHED"),
                 ("toy", "FINISHED"),
             ]
+            (latest,) = (one.data.metrics for one in tracked if one.info.run_name == "toy")
+            assert latest["val/iou_road_"] == 3
+            assert {1, 2, 3, 4, 5} <= {value for name, value in latest.items() if name.startswith("val/")}
             for one in tracked:
                 assert one.data.params["optimizer.lr"] == "0.02"
                 for split, name in (("train", "loss"), ("val", "mse")):

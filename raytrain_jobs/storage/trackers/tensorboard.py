@@ -24,12 +24,16 @@ class Board(Tracker):
     def __init__(self, run: RunFolder, step: int) -> None:
         self._run = run
         self._staging = None if run.is_local else tempfile.TemporaryDirectory()
-        folder = Path(self._staging.name if self._staging else run.path(_FOLDER))
-        folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / f"events.out.tfevents.{unique_stamp()}"
+        self._folder = Path(self._staging.name if self._staging else run.path(_FOLDER))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._start_file()
+        self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def _start_file(self) -> None:
+        self._path = self._folder / f"events.out.tfevents.{unique_stamp()}"
         self._writer = RecordWriter(str(self._path))
         self._write(file_version="brain.Event:2")
-        self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._has_news = False
 
     def add_scalars(self, step: int, values: Mapping[str, float]) -> None:
         for tag, value in values.items():
@@ -41,8 +45,11 @@ class Board(Tracker):
 
     def flush(self) -> None:
         self._writer.flush()
-        if self._staging:
+        if self._staging and self._has_news:  # an object cannot be appended to, so each upload is a file of its own
             self._run.write(f"{_FOLDER}/{self._path.name}", self._path.read_bytes())
+            self._writer.close()
+            self._path.unlink()
+            self._start_file()
 
     def close(self, state: str = "finished") -> None:
         with contextlib.suppress(OSError):  # all that a checkpoint covers is flushed
@@ -50,3 +57,4 @@ class Board(Tracker):
 
     def _write(self, **content: Any) -> None:
         self._writer.write(Event(wall_time=time.time(), **content).SerializeToString())
+        self._has_news = True

@@ -3,12 +3,14 @@
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import pil_to_tensor
 from torchvision.utils import draw_keypoints
 
+from raytrain_jobs.engine.evaluation import checksum
 from raytrain_jobs.engine.task import Batch, Headline, Samples, StepResult, Suggestions, Summary, Totals, named_loss
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.counting import data
@@ -74,6 +76,10 @@ class CountingTask(BackboneTask[CountingJob]):
 
     def load_record(self, record: Record) -> Batch:
         return data.load_record(record)
+
+    def checksums_of(self, split: str) -> list[int]:
+        # Tools export the same points in any order.
+        return [checksum(record.points[np.lexsort(record.points.T)]) for record in self.records(split)]
 
     def augment(self, sample: Batch) -> Batch:
         return augment(sample, self.job.data.augment)

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytrain_jobs.engine.task import named_loss
+from raytrain_jobs.engine.task import named_loss, with_losses
 from raytrain_jobs.tasks.rendering.volume import Traced
 
 
 def image_loss(passes: list[Tensor], truth: Tensor, own: Callable[..., Any] | None) -> tuple[Tensor, dict[str, Tensor]]:
     """The colours of each pass, [N, 3], with the final one first, to their summed error and its parts."""
     errors, parts = zip(*(named_loss((own or F.mse_loss)(colours, truth)) for colours in passes), strict=True)
-    return torch.stack(errors).sum(), parts[0] | dict(zip(("img_loss", "img_loss0"), errors, strict=False))
+    return torch.stack(errors).sum(), with_losses(dict(zip(("img_loss", "img_loss0"), errors, strict=False)), parts[0])
 
 
 def spread(traced: Traced) -> Tensor:

@@ -1,6 +1,7 @@
 """A field's surface as a triangle mesh, in world units."""
 
 import math
+from importlib.util import find_spec
 from pathlib import Path
 
 import cv2
@@ -10,6 +11,7 @@ import trimesh
 from skimage.measure import marching_cubes
 
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.folder import write_whole
 from raytrain_jobs.tasks.rendering.config import RenderingJob
 from raytrain_jobs.tasks.rendering.data import read_silhouette
 from raytrain_jobs.tasks.rendering.fields.base import Field
@@ -18,10 +20,17 @@ from raytrain_jobs.tasks.rendering.warp import unwarp
 
 _MOST_POINTS = 2**28
 _POINTS_AT_ONCE = 2**16
+MESH_FORMATS = ("ply", "obj", "stl", "off", "glb", "gltf", "dae", "3mf")
+_LIBRARIES = {"dae": ("collada", "pycollada"), "3mf": ("lxml", "lxml")}
 
 
 def write_mesh(field: Field, job: RenderingJob, views: list[View], path: Path) -> None:
     """`views` are the training views of one frame of a person, or none for a scene."""
+    format = path.suffix[1:].lower()
+    if format in _LIBRARIES and find_spec(_LIBRARIES[format][0]) is None:
+        raise InputError(
+            f"--out is {path}, and that format needs a library; pip install {_LIBRARIES[format][1]}, or use .glb."
+        )
     posed = field.pose(views[0].pose if views else None)
     bounds = field.bounds(posed)
     lower, extent = bounds[0].cpu().numpy(), (bounds[1] - bounds[0]).cpu().numpy()
@@ -47,11 +56,14 @@ def write_mesh(field: Field, job: RenderingJob, views: list[View], path: Path) -
 
     # A rim of empty space closes the surface where it touches the box.
     vertices, faces, *_ = marching_cubes(np.pad(density.reshape(shape), 1), level, gradient_direction="ascent")
-    path.parent.mkdir(parents=True, exist_ok=True)
     vertices = lower + voxel * (vertices - 1)
-    trimesh.Trimesh(
+    mesh = trimesh.Trimesh(
         unwarp(np.array(job.data.warp), vertices) if job.data.warp else vertices, faces, process=False
-    ).export(path, file_type="ply")
+    )
+    content = mesh.export(file_type=format, **({"embed_buffers": True} if format == "gltf" else {}))
+    if isinstance(content, dict):  # glTF's files by name, of which embedding leaves one
+        (content,) = content.values()
+    write_whole(path, content.encode() if isinstance(content, str) else content)
 
 
 def _is_inside(silhouette: np.ndarray, pixels: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.storage.folder import write_whole
 from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import Data
 from raytrain_jobs.tasks.rendering.layouts.transforms import Frame, frame_camera, frame_name, read_frames, reading_frame
@@ -12,7 +13,7 @@ from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.pictures import colour_picture, depth_picture
 from raytrain_jobs.tasks.rendering.records import Pose
 from raytrain_jobs.vision.images import to_pillow
-from raytrain_jobs.vision.outputs import refuse_to_overwrite, signed, write_output
+from raytrain_jobs.vision.outputs import refuse_to_overwrite, signed
 
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
@@ -39,8 +40,8 @@ def render_cameras(model: Renderer, config: Data, source: Path, out: Path) -> It
     refuse_to_overwrite(folder / f"{name}.png" for name in names for folder in (out, out / "depth"))
     for name, (camera, pose) in zip(names, shots, strict=True):
         maps = model.render_view(camera, pose)
-        write_output(out / f"{name}.png", signed(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width))))
-        write_output(out / "depth" / f"{name}.png", signed(to_pillow(depth_picture(maps, camera.lens))))
+        write_whole(out / f"{name}.png", signed(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width))))
+        write_whole(out / "depth" / f"{name}.png", signed(to_pillow(depth_picture(maps, camera.lens))))
         yield out / f"{name}.png"
 
 
@@ -68,4 +69,4 @@ def render_orbit(model: Renderer, out: Path) -> Iterator[Path]:
         pictures.append(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width)))
         yield path
     film = {"save_all": True, "append_images": pictures[1:], "duration": _ORBIT_FRAME_MILLISECONDS, "loop": 0}
-    write_output(path, signed(pictures[0], "GIF", **film))
+    write_whole(path, signed(pictures[0], "GIF", **film))

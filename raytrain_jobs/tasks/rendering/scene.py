@@ -1,11 +1,14 @@
 """Checks a data set's cameras, and settles where its scene is."""
 
+import zlib
 from pathlib import Path
 from typing import Any, cast
 
 import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 
+from raytrain_jobs.config.text import read_bytes
 from raytrain_jobs.engine.findings import assume, fault
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import focus_of
@@ -13,7 +16,7 @@ from raytrain_jobs.tasks.rendering.config import Data, NeuralBody, RenderingJob
 from raytrain_jobs.tasks.rendering.data import pick_views, read_silhouette
 from raytrain_jobs.tasks.rendering.records import Layout, Pose, View
 from raytrain_jobs.tasks.rendering.warp import face_forward, fit_warp
-from raytrain_jobs.vision.scan import read_each
+from raytrain_jobs.vision.scan import read_each, scan
 
 _LEAST_SIDE = 11  # SSIM's window
 _LEAST_VERTICES_IN_MASK = 0.5
@@ -101,6 +104,29 @@ def check_masks(views: list[View]) -> None:
 
     masked = [view for view in views if view.mask and view.mask.is_file()]
     read_each("Reading masks", masked, check, lambda view: cast(Path, view.mask))
+
+
+def view_checksums(views: list[View], config: Data) -> dict[str, int]:
+    """A view's labels are its photograph, its mask and its poses. Those are rounded, as machines compute them apart."""
+
+    def files_of(view: View) -> list[Path]:
+        return [view.image, view.mask] if view.mask else [view.image]
+
+    def of_files(view: View) -> int:
+        return zlib.crc32(b"".join(map(read_bytes, files_of(view))))
+
+    def of_poses(view: View) -> np.ndarray:
+        camera, lens = view.camera, view.camera.lens
+        parts: list[ArrayLike] = [
+            camera.rotation,
+            camera.translation,
+            [lens.fx, lens.fy, lens.cx, lens.cy, *lens.distortion],
+        ]
+        parts += [view.pose.vertices.numpy()] if view.pose else []
+        return np.rint(np.concatenate([np.ravel(part) for part in parts]) * 1e4).astype(np.int64)
+
+    files = scan("Reading views", config.root, views, of_files, files_of)
+    return {view.name: zlib.crc32(of_poses(view).data, start) for view, start in zip(views, files, strict=True)}
 
 
 def view_table(layout: Layout, config: Data) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from raytrain_jobs.tasks.rendering.config import Grid, RenderingJob
 from raytrain_jobs.tasks.rendering.layouts import read_layout
 from raytrain_jobs.tasks.rendering.layouts.transforms import reading_frame
 from raytrain_jobs.tasks.rendering.losses import image_loss, spread
-from raytrain_jobs.tasks.rendering.mesh import write_mesh
+from raytrain_jobs.tasks.rendering.mesh import MESH_FORMATS, write_mesh
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.prediction import render_cameras, render_orbit, shot_of
 from raytrain_jobs.tasks.rendering.records import Layout, View
@@ -62,6 +62,9 @@ class RenderingTask(CameraTask[RenderingJob]):
         read_each(
             "Loading views", whole, lambda view: bool(data.load_picture(view, self.job.data)), lambda view: view.image
         )
+
+    def label_checksums(self) -> dict[str, dict[str, int]]:
+        return {split: scene.view_checksums(self.records(split), self.job.data) for split in ("train", "val")}
 
     def statistics(self) -> list[dict[str, Any]]:
         return scene.view_table(self.layout, self.job.data)
@@ -175,8 +178,8 @@ class RenderingTask(CameraTask[RenderingJob]):
         return render_orbit(model, out)
 
     def export(self, model: Renderer, format: str, out: Path) -> Iterator[Path]:
-        """A path ending in .ply gets the scene, or a person's first frame. Any other is a folder for all frames."""
-        poses, is_file = model.rig.poses(), out.suffix.lower() == ".ply"
+        """A mesh file's name gets the scene, or a person's first frame. Any other is a folder for all frames."""
+        poses, is_file = model.rig.poses(), out.suffix[1:].lower() in MESH_FORMATS and not out.is_dir()
         for pose in poses[:1] if is_file else poses:
             name = f"frame{self.job.data.first_frame + pose.frame:04d}.ply" if pose else "mesh.ply"
             views = (

@@ -1,5 +1,6 @@
 """Checks a data set before training, and loads its samples."""
 
+import zlib
 from collections import Counter
 from typing import Any
 
@@ -20,19 +21,22 @@ Pixels = list[Counter[int]]
 """For each record, the pixels of each value or class."""
 
 
-def scan_masks(config: Data, layout: Layout, records: list[Record]) -> Pixels:
-    def measure(record: Record) -> list[list[list[int]]]:
-        counts = count_values(_values(record, layout, upright_size(record.image)))
-        is_plain = layout.decode is Layout.decode
-        return [counts, palette_colours(record.mask, [value for value, _ in counts]) if is_plain else []]
+def scan_masks(config: Data, layout: Layout, records: list[Record]) -> tuple[Pixels, list[int]]:
+    """With a checksum of each mask."""
+
+    def measure(record: Record) -> list[Any]:
+        values = _values(record, layout, upright_size(record.image))
+        counts, is_plain = count_values(values), layout.decode is Layout.decode
+        colours = palette_colours(record.mask, [value for value, _ in counts]) if is_plain else []
+        return [counts, colours, zlib.crc32(np.ascontiguousarray(values, np.int32).data)]
 
     scope = (config.root, layout.format, layout.depends_on)
     found = [
-        pair or [[], []]
-        for pair in scan("Reading masks", scope, records, measure, lambda record: [record.mask, record.image])
+        one or [[], [], 0]
+        for one in scan("Reading masks", scope, records, measure, lambda record: [record.mask, record.image])
     ]
-    _check_palettes(records, [colours for _, colours in found])
-    return [Counter(dict(counts)) for counts, _ in found]
+    _check_palettes(records, [colours for _, colours, _ in found])
+    return [Counter(dict(counts)) for counts, _, _ in found], [checksum for _, _, checksum in found]
 
 
 def _check_palettes(records: list[Record], palettes: list[list[list[int]]]) -> None:
@@ -50,9 +54,13 @@ def _check_palettes(records: list[Record], palettes: list[list[list[int]]]) -> N
             )
 
 
-def resolve_data(config: Data, layout: Layout, train: list[Record], val: list[Record]) -> dict[str, Pixels]:
-    """Settles the classes, checks every mask against them, and returns the pixels of each class."""
-    values = scan_masks(config, layout, train + val)
+def resolve_data(
+    config: Data, layout: Layout, train: list[Record], val: list[Record], values: Pixels
+) -> dict[str, Pixels]:
+    """Settles the classes, checks every mask against them, and returns the pixels of each class.
+
+    `values` are those of `train` and then `val`.
+    """
     if not any(values):
         raise InputError(f"No mask in {config.root} can be used.")
     pixels, files = Counter[int](), Counter[int]()

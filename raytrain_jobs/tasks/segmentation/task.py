@@ -40,6 +40,14 @@ class SegmentationTask(BackboneTask[SegmentationJob]):
     def layout(self) -> Layout:
         return read_layout(self.job, self.root)
 
+    @cached_property
+    def _scan(self) -> tuple[data.Pixels, list[int]]:
+        return data.scan_masks(self.job.data, self.layout, self.records("train") + self.records("val"))
+
+    def checksums_of(self, split: str) -> list[int]:
+        checksums, train_count = self._scan[1], len(self.records("train"))
+        return checksums[:train_count] if split == "train" else checksums[train_count:]
+
     @property
     def _class_count(self) -> int:
         return len(self.job.data.class_names)
@@ -48,7 +56,8 @@ class SegmentationTask(BackboneTask[SegmentationJob]):
         super().resolve()
         if self.job.model.options and not self.job.model.factory:
             smp_options(self.job.model)
-        self._pixels = data.resolve_data(self.job.data, self.layout, self.records("train"), self.records("val"))
+        train, val = self.records("train"), self.records("val")
+        self._pixels = data.resolve_data(self.job.data, self.layout, train, val, self._scan[0])
         weights = self.job.loss.class_weights
         if weights is not None and (len(weights) != self._class_count or not any(weights)):
             raise InputError(
@@ -58,7 +67,7 @@ class SegmentationTask(BackboneTask[SegmentationJob]):
     def check(self) -> None:
         super().check()
         config, test = self.job.data, self.splits.get("test", [])
-        values = data.scan_masks(config, self.layout, test)
+        values, _ = data.scan_masks(config, self.layout, test)
         if isinstance(config.classes, list) and config.mask_values != "auto":
             data.count_classes(config, self.layout, test, values)
 

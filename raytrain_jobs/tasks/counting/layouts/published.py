@@ -10,12 +10,12 @@ import scipy.io
 
 from raytrain_jobs.config.text import read_bytes, read_json, read_text
 from raytrain_jobs.engine.findings import fault, warn
+from raytrain_jobs.engine.listing import IMAGE_SUFFIXES, entries
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.storage.data_paths import entries
 from raytrain_jobs.tasks.counting.config import Data
 from raytrain_jobs.tasks.counting.layouts.tools import has_shapes
 from raytrain_jobs.tasks.counting.records import Record, Splits, as_points
-from raytrain_jobs.vision.images import IMAGE_SUFFIXES, by_stem, find_images
+from raytrain_jobs.vision.images import by_stem, find_images
 from raytrain_jobs.vision.layouts import SPLIT_SPELLINGS, child, split_folders, subfolders
 from raytrain_jobs.vision.scan import read_each
 

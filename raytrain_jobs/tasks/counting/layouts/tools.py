@@ -11,8 +11,8 @@ from defusedxml import DefusedXmlException, ElementTree
 
 from raytrain_jobs.config.text import read_json, read_text
 from raytrain_jobs.engine.findings import assume, checking, fault, warn
+from raytrain_jobs.engine.listing import files_below
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.storage.data_paths import files_below
 from raytrain_jobs.tasks.counting.config import Data
 from raytrain_jobs.tasks.counting.records import Record, Splits, as_points
 from raytrain_jobs.vision.coco import read_coco

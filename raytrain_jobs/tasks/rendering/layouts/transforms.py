@@ -10,12 +10,13 @@ import numpy as np
 
 from raytrain_jobs.config.text import read_json
 from raytrain_jobs.engine.findings import checking, warn
+from raytrain_jobs.engine.listing import IMAGE_SUFFIXES
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import Camera, Lens
 from raytrain_jobs.tasks.rendering.config import Data
 from raytrain_jobs.tasks.rendering.layouts.holdout import with_validation
 from raytrain_jobs.tasks.rendering.records import Layout, View
-from raytrain_jobs.vision.images import IMAGE_SUFFIXES, upright_size
+from raytrain_jobs.vision.images import upright_size
 
 Frame = dict[str, Any]
 """A frame's own entries, over those at the top of its file."""

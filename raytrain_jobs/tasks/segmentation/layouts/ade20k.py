@@ -4,8 +4,8 @@ from pathlib import Path
 
 from raytrain_jobs.config.text import read_text
 from raytrain_jobs.engine.findings import assume
+from raytrain_jobs.engine.listing import files_below
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.data_paths import files_below
 from raytrain_jobs.tasks.segmentation.config import Data
 from raytrain_jobs.tasks.segmentation.layouts.folders import paired_splits
 from raytrain_jobs.tasks.segmentation.masks import read_mask

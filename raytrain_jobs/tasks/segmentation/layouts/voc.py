@@ -5,12 +5,13 @@ from pathlib import Path, PureWindowsPath
 
 from raytrain_jobs.config.text import read_text
 from raytrain_jobs.engine.findings import assume, fault, warn
+from raytrain_jobs.engine.listing import IMAGE_SUFFIXES
 from raytrain_jobs.errors import name_some
 from raytrain_jobs.tasks.segmentation.config import Data
 from raytrain_jobs.tasks.segmentation.layouts.folders import join
 from raytrain_jobs.tasks.segmentation.layouts.tables import with_table
 from raytrain_jobs.tasks.segmentation.records import Layout, Record
-from raytrain_jobs.vision.images import IMAGE_SUFFIXES, by_stem, find_images
+from raytrain_jobs.vision.images import by_stem, find_images
 from raytrain_jobs.vision.layouts import SPLIT_SPELLINGS, child
 
 VOC_CLASSES = (

@@ -1,5 +1,6 @@
-"""Run folders in a bucket of an S3 server on loopback."""
+"""Run folders and data on a disk (`store`), and in buckets of an S3 and a GCS server on loopback."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -7,29 +8,122 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
-from raytrain_jobs.storage import cache, lock
+from raytrain_jobs.runtime.ray_probe import problem_here
+from raytrain_jobs.storage import buckets, cache, lock
 from raytrain_jobs.storage.data_paths import data_path
 from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.history import History
 from tests.support import assert_same_weights, before_step, train_until, weights, write
 
 
-def test_a_run_in_a_bucket_resumes_evaluates_and_is_set_aside(bucket, toy_job):
-    unbroken, remote = raytrain_jobs.train(toy_job), f"run.storage={bucket.uri}"
+def test_a_run_resumes_evaluates_and_is_set_aside_whole(store, toy_job):
+    unbroken, remote = raytrain_jobs.train(toy_job), f"run.storage={store.uri}"
     train_until(5, toy_job, remote, "run.checkpoint_every=2")
     result = raytrain_jobs.train(toy_job, remote)
-    torch.testing.assert_close(load(bucket.read("toy/weights/last.safetensors")), weights(unbroken.run), rtol=0, atol=0)
-    assert raytrain_jobs.eval(result.run, weights="last").metrics == unbroken.metrics
-    assert sum(key.endswith("manifest.json") for key in bucket.objects()) == 2
-    assert not any(key.endswith(".lease") for key in bucket.objects())
+    torch.testing.assert_close(load(store.read("toy/weights/last.safetensors")), weights(unbroken.run), rtol=0, atol=0)
+    assert [start["step"] for start in json.loads(store.read("toy/run.json"))["starts"]] == [0, 5]
+    for _ in range(2):  # the second replaces the first's files
+        assert raytrain_jobs.eval(result.run, weights="last").metrics == unbroken.metrics
+    assert sum(key.endswith("manifest.json") for key in store.objects()) == 2
+    assert not any(key.endswith(".lease") for key in store.objects())
+
+    store.put("my runs/toy/notes/.hidden", b"a user's own")
+    before = files_in(store, "my runs/toy/")
     raytrain_jobs.train(toy_job, remote, "seed=1", fresh=True)
-    assert sum(key.endswith("weights/best.safetensors") for key in bucket.objects()) == 2
+    (aside,) = {row["name"] for row in raytrain_jobs.runs(store.uri).runs} - {"toy"}
+    assert files_in(store, f"my runs/{aside}/") == before
+    assert not files_in(store, "my runs/toy/notes")
+    assert raytrain_jobs.eval(store.at(f"my runs/{aside}"), weights="last").metrics == unbroken.metrics
+
+
+def files_in(store, prefix):
+    keys = (key for key in store.objects() if key.startswith(prefix) and not key.endswith("/"))
+    return {key.removeprefix(prefix): store.get(key) for key in keys}
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_move_deletes_nothing_unless_all_is_copied(bucket, toy_job, monkeypatch, is_silent):
+    remote = f"run.storage={bucket.uri}"
+    first = raytrain_jobs.train(toy_job, remote)
+    before = files_in(bucket, "my runs/toy/")
+
+    def unless_weights(method):
+        def copy(self, source, target):
+            if not source.endswith("last.safetensors"):
+                method(self, source, target)
+            elif not is_silent:
+                raise PermissionError("refused")
+
+        return copy
+
+    for name in ("copy_file", "move"):
+        monkeypatch.setattr(buckets._Retrying, name, unless_weights(getattr(buckets._Retrying, name)))
+    with pytest.raises(RunError, match="so nothing is deleted" if is_silent else "refused"):
+        raytrain_jobs.train(toy_job, remote, fresh=True)
+    assert files_in(bucket, "my runs/toy/") == before
+    assert raytrain_jobs.train(toy_job, remote) == first
+
+
+@pytest.mark.parametrize("source", ["", "/weights/last.safetensors"])
+def test_fresh_refuses_to_move_the_weights_that_it_starts_from(store, toy_job, source):
+    remote, start = f"run.storage={store.uri}", f"model.init_from={store.at(f'my runs/toy{source}')}"
+    raytrain_jobs.train(toy_job, remote)
+    before = files_in(store, "my runs/toy")
+    with pytest.raises(InputError, match=r"model\.init_from is .* nothing has been moved.*another name"):
+        raytrain_jobs.train(toy_job, remote, start, fresh=True)
+    with pytest.raises(InputError, match="neither a file nor a run"):
+        raytrain_jobs.train(toy_job, remote, f"model.init_from={store.at('my runs/misspelt')}", fresh=True)
+    assert files_in(store, "my runs/toy") == before
+    assert raytrain_jobs.train(toy_job, remote, start, "name=next").step == 12
+
+
+def test_the_check_of_the_nodes_passes_and_leaves_nothing(store, tiny_data):
+    run = RunFolder.at(store.uri).child("toy")
+    run.write(".probes/marker", b"")
+    with patch("ray.util.get_node_ip_address"), patch("ray.get_runtime_context") as context:
+        context().get_worker_id.return_value = "0"
+        assert problem_here(run, ".probes/marker", store.upload(tiny_data("custom") / "val")) is None
+    run.delete(".probes")
+    assert not files_in(store, "my runs/")
+
+
+def test_a_users_code_finds_the_files_of_its_data_as_on_a_disk(bucket, tmp_path):
+    for name in ("a.png", "b.txt", ".c.png", "sub/d.png", "sub/deep/e.png", "sub/deep/E.PNG", "other/[f].png"):
+        write(tmp_path / "data" / name, name)
+    local, remote = tmp_path / "data", data_path(bucket.upload(tmp_path / "data"))
+    for pattern in ("*", "*.png", "*/*.png", "sub/*", "**/*.png", "**", "sub/**/[d-e].*", "?.*", "*/", "nothing*"):
+        for method in ("glob", "rglob"):
+            expected, found = (
+                sorted(path.relative_to(root).as_posix() for path in getattr(root.absolute(), method)(pattern))
+                for root in (local, remote)
+            )
+            assert found == expected, (method, pattern)
+    assert [path.read_text() for path in (remote / "sub").rglob("e.png")] == ["sub/deep/e.png"]
+
+
+def test_tensorboard_gets_each_event_uploaded_once(bucket, tmp_path):
+    def uploaded(steps):
+        history, start = History(RunFolder.at(bucket.uri).child(str(steps)), 0, True), len(bucket.server.requests)
+        for step in range(1, steps + 1):
+            history.add(step, "train", {f"loss {number}": step for number in range(50)})
+            history.flush()
+        history.close()
+        return sum(size for _, _, size in bucket.server.requests[start:])
+
+    assert 0 < uploaded(30) < 11 * uploaded(3)
+    for name, content in files_in(bucket, "my runs/30/logs/tensorboard/").items():
+        write(tmp_path / "board" / name, content)
+    events = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("train/loss_7")
+    assert [(event.step, event.value) for event in events] == [(step, step) for step in range(1, 31)]
 
 
 def test_a_live_lease_is_refused_and_renewed(bucket, toy_job, monkeypatch):
@@ -57,7 +151,7 @@ def test_a_driver_that_is_taken_over_stops_without_saving(bucket, toy_job):
 
 
 def test_a_missing_bucket_and_credentials_in_the_uri_are_refused(bucket, toy_job):
-    with pytest.raises(InputError, match=r"run\.storage is s3://nowhere/.* cannot be written"):
+    with pytest.raises(InputError, match=r"run\.storage is (s3://|gs://anonymous@)nowhere/.* cannot be written"):
         raytrain_jobs.train(toy_job, f"run.storage={bucket.uri.replace(bucket.name, 'nowhere')}")
     with pytest.raises(InputError, match=r"^run\.storage holds credentials"):
         raytrain_jobs.train(toy_job, f"run.storage={bucket.uri.replace('//', '//key:secret@')}")
@@ -79,7 +173,7 @@ def test_a_store_that_is_down_for_a_while_loses_nothing(bucket, toy_job, capsys)
 def test_an_upload_that_fails_is_an_error(bucket, monkeypatch):
     folder = RunFolder.at(bucket.uri).patient(0)
     monkeypatch.setattr(bucket.server, "is_down", True)
-    with pytest.raises(OSError, match=r"503|SERVICE_UNAVAILABLE"):
+    with pytest.raises(ConnectionError, match=r"503|UNAVAILABLE"):
         folder.write("file", b"content")
 
 
@@ -132,7 +226,7 @@ def test_the_cache_follows_changes_survives_a_kill_and_is_skipped_when_the_disk_
 
     write(tmp_path / "data" / "é a.txt", "changed")
     assert (data_path(bucket.upload(tmp_path / "data")) / "é a.txt").read_text() == "changed"
-    assert str(file) == f"s3://{bucket.name}/my data/é a.txt"
+    assert str(file) == f"{bucket.uri[:5]}{bucket.name}/my data/é a.txt"
 
 
 def test_loader_processes_read_a_bucket_without_a_cache(bucket, tiny_job, tiny_data, monkeypatch):
