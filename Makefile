@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The tests on Ray are one group, so one cluster runs at a time, and the other tests fill its waits.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: install demo test test-slow format bench docs
 
@@ -19,12 +21,11 @@ test: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -m 'cluster and not slow'
-	$(BIN)/pytest -m 'not cluster and not slow' --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not slow'
 
-# More faults on real Ray, and the benchmarks' own tests. With them, `make test` would take half an hour on two cores.
+# More faults on real Ray, and the benchmarks' own tests.
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only --quiet .

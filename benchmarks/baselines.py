@@ -1,4 +1,7 @@
-"""What people run instead. All get this package's augmentation in loader processes, without its image cache."""
+"""What people run instead, with all that this package has and a competent user would give them.
+
+That is its augmentation and image cache, a fused optimiser, channels-last and the same precision.
+"""
 
 from functools import wraps
 from pathlib import Path
@@ -33,26 +36,39 @@ class _Crops(Dataset):
 
 
 def prepare(job: dict, workers: int = 1):
-    task = build_task(job | {"run": job["run"] | {"cache_mb": 0}})
-    resolve_job(task)
-    if torch.cuda.is_available():  # as this package does
+    resolve_job(task := build_task(job))
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:  # as this package does
         torch.backends.cudnn.benchmark = True
         torch.set_float32_matmul_precision("high")
+    processes = task.job.run.loader_processes
+    if processes == "auto":
+        processes = 8 if on_gpu else 0
     crops, size = _Crops(task), task.job.train.batch_size // workers
     sampler = RandomSampler(crops, num_samples=size * task.job.train.steps)
-    options = {"num_workers": 8 if torch.cuda.is_available() else 1, "pin_memory": torch.cuda.is_available()}
-    return task, DataLoader(
-        crops, size, sampler=sampler, collate_fn=task.collate, multiprocessing_context="fork", **options
-    )
+    options = {"num_workers": processes, "pin_memory": on_gpu, "multiprocessing_context": "fork" if processes else None}
+    return task, DataLoader(crops, size, sampler=sampler, collate_fn=task.collate, **options)
+
+
+def _is_bf16(task) -> bool:
+    return task.job.train.precision == "bf16"
+
+
+def _adamw(network: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(network.parameters(), fused=True)
 
 
 def segmentation_network() -> nn.Module:
-    return smp.FPN("tu-resnet18", encoder_weights=None, classes=_CLASSES, **jobs.FPN)
+    network = smp.FPN("tu-resnet18", encoder_weights=None, classes=_CLASSES, **jobs.FPN)
+    return network.to(memory_format=torch.channels_last)
+
+
+def _images(batch: dict) -> torch.Tensor:
+    return batch["image"].contiguous(memory_format=torch.channels_last)
 
 
 def cross_entropy(network: nn.Module, batch: dict) -> torch.Tensor:
-    images = batch["image"].contiguous(memory_format=torch.channels_last)
-    return F.cross_entropy(network(images), batch["mask"].long(), ignore_index=-1)
+    return F.cross_entropy(network(_images(batch)), batch["mask"].long(), ignore_index=-1)
 
 
 def _log_like_the_originals(values: list[torch.Tensor]) -> None:
@@ -74,13 +90,14 @@ def _in_process_group(loop):
 @_in_process_group
 def plain_segmentation(job: dict, device: torch.device) -> None:
     (task, loader), network, confusion = prepare(job), segmentation_network().to(device), 0
-    optimizer = torch.optim.AdamW(network.parameters())
+    optimizer = _adamw(network)
     jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
         labels = batch["mask"].long().to(device)
         optimizer.zero_grad()
-        logits = network(batch["image"].contiguous().to(device))
-        loss = F.cross_entropy(logits, labels, ignore_index=-1, reduction="none").sum() / (labels >= 0).sum()
+        with torch.autocast(device.type, torch.bfloat16, enabled=_is_bf16(task)):
+            logits = network(_images(batch).to(device))
+            loss = F.cross_entropy(logits, labels, ignore_index=-1, reduction="none").sum() / (labels >= 0).sum()
         loss.backward()
         optimizer.step()
         truth, guess = labels.cpu().numpy().ravel(), logits.max(dim=1).indices.cpu().numpy().ravel()
@@ -122,12 +139,13 @@ def plain_counting(job: dict, device: torch.device) -> None:
     anchors = torch.tensor(task.job.model.anchors, device=device).view(1, -1, 1, 1)
     body = timm.create_model("resnet18", features_only=True, out_indices=(3,)).to(device)
     head = nn.Sequential(nn.Conv2d(256, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, anchors.numel(), 1)).to(device)
-    optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()], 1e-4, weight_decay=1e-4)
+    network = nn.ModuleList([body, head]).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(network.parameters(), 1e-4, weight_decay=1e-4, fused=True)
     jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
         blocks, points = batch["blocks"].to(device), [heads.to(device) for heads in batch["points"]]
         optimizer.zero_grad()
-        logits = head(F.interpolate(body(batch["image"].contiguous().to(device))[0], scale_factor=2, mode="bilinear"))
+        logits = head(F.interpolate(body(_images(batch).to(device))[0], scale_factor=2, mode="bilinear"))
         density = (logits.softmax(dim=1) * anchors).sum(dim=1, keepdim=True)
         predicted, labelled = (maps.sum(dim=(1, 2, 3), keepdim=True) for maps in (density, blocks))
         ce = F.cross_entropy(logits, blocks[:, 0].clamp(max=anchors.numel() - 1).long(), reduction="sum") / len(blocks)
@@ -147,7 +165,7 @@ def with_lightning(job: dict, seat: Seat) -> None:
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.network = segmentation_network().to(memory_format=torch.channels_last)
+            self.network = segmentation_network()
 
         def on_train_start(self) -> None:
             jobs.before_step(task.job, 0)
@@ -160,7 +178,7 @@ def with_lightning(job: dict, seat: Seat) -> None:
             jobs.before_step(task.job, self.global_step)
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
+            return _adamw(self)
 
     quiet = {
         "logger": False,
@@ -168,15 +186,18 @@ def with_lightning(job: dict, seat: Seat) -> None:
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    lightning.Trainer(accelerator=seat.device.type, devices=1, max_epochs=1, **quiet).fit(Module(), loader)
+    precision = "bf16-mixed" if _is_bf16(task) else "32-true"
+    lightning.Trainer(accelerator=seat.device.type, devices=1, precision=precision, max_epochs=1, **quiet).fit(
+        Module(), loader
+    )
 
 
 def with_accelerate(job: dict, seat: Seat) -> None:
     from accelerate import Accelerator
 
-    (task, loader), accelerator = prepare(job), Accelerator(cpu=seat.device.type == "cpu")
-    network = segmentation_network().to(memory_format=torch.channels_last)
-    network, optimizer, loader = accelerator.prepare(network, torch.optim.AdamW(network.parameters()), loader)
+    (task, loader), network = prepare(job), segmentation_network()
+    accelerator = Accelerator(cpu=seat.device.type == "cpu", mixed_precision="bf16" if _is_bf16(task) else "no")
+    network, optimizer, loader = accelerator.prepare(network, _adamw(network), loader)
     jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
         optimizer.zero_grad()
@@ -190,8 +211,8 @@ def bare_ddp(job: dict) -> None:
     import ray.train.torch
 
     (task, loader), device = prepare(job, dist.get_world_size()), ray.train.torch.get_device()
-    network = ray.train.torch.prepare_model(segmentation_network().to(memory_format=torch.channels_last))
-    optimizer = torch.optim.AdamW(network.parameters())
+    network = ray.train.torch.prepare_model(segmentation_network())
+    optimizer = _adamw(network)
     is_restart = Path(task.job.run.storage, f"{task.job.name}.times").exists()
     dist.barrier()  # all have looked before rank 0 writes
     jobs.before_step(task.job, 0)

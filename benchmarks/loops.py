@@ -1,7 +1,9 @@
 """Samples a second in one process, with data loading. It needs no Ray."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from itertools import product
+from statistics import median
 
 from benchmarks import baselines
 from benchmarks.jobs import counting_job, ours, segmentation_job
@@ -11,27 +13,30 @@ from raytrain_jobs.engine.hardware import native_precision
 
 
 def measure(setting: Setting) -> Iterator[Result]:
-    loops = {"ours": ours, "plain": baselines.plain_counting}
-    rates = race(setting, {name: Contender(loop, counting_job(setting)) for name, loop in loops.items()})
-    yield ratio("counting against the plain loop", rates["ours"], rates["plain"], RATE, least=1.3)
+    yield from _against(setting, "counting", counting_job, "fp32", {"the plain loop": (baselines.plain_counting, 1.3)})
+    for precision in ("fp32", "bf16"):
+        title = f"segmentation in {precision}"
+        if precision not in ("fp32", native_precision(setting.device)):
+            yield Result(title, None, None, None, detail="this machine has no bf16")
+            continue
+        peers = {"the plain loop": (baselines.plain_segmentation, 1.1)}
+        for name, loop in (("Lightning", baselines.with_lightning), ("Accelerate", baselines.with_accelerate)):
+            if find_spec(name.lower()):
+                peers[name] = (loop, 1.0)
+            else:
+                yield Result(f"{title} against {name}", None, 1.0, None, detail=f"{name} is not installed")
+        yield from _against(setting, title, segmentation_job, precision, peers)
 
-    contenders = {
-        "auto": Contender(ours, segmentation_job(setting, {"precision": "auto"})),
-        "plain": Contender(baselines.plain_segmentation, segmentation_job(setting)),
-        "ours": Contender(ours, segmentation_job(setting)),
-        "lightning": Contender(baselines.with_lightning, segmentation_job(setting)),
-        "accelerate": Contender(baselines.with_accelerate, segmentation_job(setting)),
-    }
-    lacking = {name: f"{name} is not installed" for name in ("lightning", "accelerate") if not find_spec(name)}
-    lacking |= {"auto": "this CPU has no bf16"} if native_precision(setting.device) == "fp32" else {}
-    rates = race(setting, {name: contender for name, contender in contenders.items() if name not in lacking})
-    for title, above, below, least in [
-        ("segmentation in float32 against the plain loop", "ours", "plain", 1.1),
-        ("segmentation with precision auto against the plain loop", "auto", "plain", 1.7),
-        ("segmentation against Lightning", "ours", "lightning", 1.0),
-        ("segmentation against Accelerate", "ours", "accelerate", 1.0),
-    ]:
-        if why := lacking.get(above) or lacking.get(below):
-            yield Result(title, None, least, None, detail=why)
-        else:
-            yield ratio(title, rates[above], rates[below], RATE, least=least)
+
+def _against(setting: Setting, title: str, make_job: Callable, precision: str, peers: dict) -> Iterator[Result]:
+    """`peers` have a loop and a target. Each runs with and without loader processes, and the faster counts."""
+    loaders = (8, 4) if setting.device.type == "cuda" else (0, 1)
+    contenders = {"ours": Contender(ours, make_job(setting, {"precision": precision}))}
+    for (name, (loop, _)), count in product(peers.items(), loaders):
+        job = make_job(setting, {"precision": precision}, loader_processes=count)
+        contenders[f"{name} {count}"] = Contender(loop, job)
+    rates = race(setting, contenders)
+    for name, (_, least) in peers.items():
+        count = max(loaders, key=lambda count: median(rates[f"{name} {count}"]))
+        unit = f"{RATE}, with {count} loader processes"
+        yield ratio(f"{title} against {name}", rates["ours"], rates[f"{name} {count}"], unit, least=least)

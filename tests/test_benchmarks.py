@@ -6,10 +6,14 @@ import sys
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from benchmarks import jobs
+from benchmarks import baselines, jobs
 from benchmarks.measure import Setting, peak_mib, ratio
-from benchmarks.turns import Contender, race
+from benchmarks.turns import Contender, Seat, race
+from raytrain_jobs.tasks.segmentation import data as segmentation_data
+from raytrain_jobs.vision.images import read_image
 from tests.support import REPOSITORY, clean_environment
 
 
@@ -23,6 +27,27 @@ def test_a_ratio_is_the_median_of_the_rounds_and_is_held_against_its_target():
 def test_peak_memory_is_the_commands_own_and_not_its_parents():
     peak, output = peak_mib([sys.executable, "-c", "print(len(b'x' * 100 * 2**20))"])
     assert (peak, output) == (pytest.approx(115, abs=15), str(100 * 2**20))
+
+
+def test_the_baselines_get_the_cache_the_fused_optimiser_and_the_precision(tmp_path, monkeypatch):
+    job = jobs.segmentation_job(
+        Setting(tmp_path, torch.device("cpu"), 1, None, None), {"precision": "bf16", "steps": 7}
+    )
+    job["data"]["augment"]["crop"] = 32
+    decoded, seen = [], set()
+    monkeypatch.setattr(segmentation_data, "read_image", lambda path: decoded.append(path) or read_image(path))
+
+    def note_layer(layer, inputs, output):
+        if isinstance(layer, torch.nn.Conv2d) and layer.in_channels == 3:
+            seen.add((output.dtype, output.is_contiguous(memory_format=torch.channels_last)))
+
+    with (
+        register_module_forward_hook(note_layer),
+        register_optimizer_step_pre_hook(lambda optimizer, *_: seen.add(("fused", optimizer.defaults["fused"]))),
+    ):
+        baselines.plain_segmentation(job, Seat(torch.device("cpu"), 0, 1))
+    assert seen == {(torch.bfloat16, True), ("fused", True)}
+    assert len(decoded) == jobs.IMAGES < 7 * jobs.BATCH
 
 
 def write_steps(job, seat):

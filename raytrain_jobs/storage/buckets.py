@@ -23,7 +23,8 @@ FIRST_CONTACT_SECONDS = 3.0
 # pyarrow raises OSError for everything, so the refusals are told apart by their text.
 _LASTING = re.compile(
     r"ACCESS_DENIED|NO_SUCH_|RESOURCE_NOT_FOUND|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|HTTP status (30|40[0-7])"
-    r"|PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND|[Nn]ot a (directory|regular file)|No such (file|directory)|does not exist"
+    r"|PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND"
+    r"|[Nn]ot a (directory|regular file)|No such (file|directory)|does not exist"
 )
 _LONGEST_PAUSE_SECONDS = 5.0
 

@@ -1,5 +1,6 @@
 """Real workers and real faults, on the Ray that the tests share."""
 
+import json
 import os
 import shutil
 import signal
@@ -9,9 +10,11 @@ import time
 import psutil
 import pytest
 import ray
+import torch
 from ray._private.state import actors
 from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
 from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
+from safetensors.torch import load
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
@@ -30,6 +33,7 @@ from tests.support import (
     status,
     train_until,
     wait_for,
+    weights,
 )
 from tests.toy import happened, plan_faults
 
@@ -86,6 +90,17 @@ def test_ctrl_c_saves_and_a_damaged_ray_index_does_no_harm(toy_job, tmp_path, ca
     index.write_text("")
     assert_same_weights(raytrain_jobs.train(toy_job, *overrides, "run.workers=1").run, unbroken)
     assert "Continuing from step 6 " in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_on_google_cloud_storage_outlives_a_killed_worker(toy_job, gcs_bucket):
+    overrides = ("run.checkpoint_every=3", "train.exact=true")
+    unbroken = raytrain_jobs.train(toy_job, *overrides).run
+    plan_faults(toy_job, ("kill", 8, 0))
+    raytrain_jobs.train(toy_job, *overrides, "run.workers=1", f"run.storage={gcs_bucket.uri}")
+    assert [start["step"] for start in json.loads(gcs_bucket.read("toy/run.json"))["starts"]] == [0, 6]
+    torch.testing.assert_close(load(gcs_bucket.read("toy/weights/last.safetensors")), weights(unbroken), rtol=0, atol=0)
+    assert sum(key.endswith("/manifest.json") for key in gcs_bucket.objects()) == 2
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import pytest
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.config.yaml import dump_yaml
-from tests.support import COMMAND, assert_same_weights, clean_environment, wait_for
+from tests.support import COMMAND, assert_same_weights, clean_environment, wait_for, write
 from tests.toy import happened, plan_faults
 
 
@@ -94,3 +94,41 @@ def test_a_preempted_node_causes_a_save_and_the_run_goes_on_without_it(toy_job, 
     story = r"(?s)on 2 cpu workers.*about to be taken away.*Saved step 5\..*from step 5 of 12 steps on 1 cpu worker"
     assert re.search(story, result.stderr), result.stderr
     assert_same_weights(tmp_path / "runs" / "toy", unbroken)
+
+
+MISBEHAVING_TESTS = """
+import pytest
+import ray
+import ray.train
+from ray.train.torch import TorchTrainer
+
+from tests.runtime import leaks
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+leaks.PATIENCE_SECONDS = 2
+
+
+def test_leaks():
+    ray.get(ray.util.placement_group([{"CPU": 3}]).ready())
+
+
+@pytest.mark.timeout(10, func_only=True)
+def test_hangs(tmp_path):
+    more_than_there_is = ray.train.ScalingConfig(num_workers=4)
+    storage = ray.train.RunConfig(storage_path=str(tmp_path))
+    TorchTrainer(lambda: None, scaling_config=more_than_there_is, run_config=storage).fit()
+
+
+def test_gets_the_whole_cluster():
+    assert ray.get(ray.remote(num_cpus=3)(lambda: 7).remote(), timeout=60) == 7
+"""
+
+
+@pytest.mark.slow
+def test_a_leak_or_a_hang_fails_only_the_test_that_caused_it(tmp_path):
+    tests = write(tmp_path / "test_misbehaving.py", MISBEHAVING_TESTS)
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "-rA", tests]
+    said = subprocess.run(command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True).stdout
+    outcomes = set(re.findall(r"(?m)^(PASSED|FAILED|ERROR) \S+::(\w+)", said))
+    assert {("ERROR", "test_leaks"), ("FAILED", "test_hangs"), ("PASSED", "test_gets_the_whole_cluster")} <= outcomes
+    assert ("ERROR", "test_gets_the_whole_cluster") not in outcomes
