@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from pydantic import BaseModel
 from torch import Tensor
 
 from raytrain_jobs.errors import InputError
@@ -13,6 +14,15 @@ from raytrain_jobs.storage.status import Scores, read_status, update_status
 from raytrain_jobs.storage.weights import Weights, read_weights, weights_file, write_weights
 
 _DETAILS_FILE = "validation/summary.json"
+
+
+class _Details(BaseModel):
+    step: int
+    table: list[dict[str, Any]] | None = None
+    confusion: list[list[int]] | None = None
+    scores: list[dict[str, Any]] | None = None
+    checksums: list[int] | None = None
+    worst: dict[str, str] | None = None
 
 
 def write_best(run: RunFolder, weights: Weights, details: dict[str, Any], worst: Mapping[str, Tensor]) -> None:
@@ -29,9 +39,9 @@ def write_best(run: RunFolder, weights: Weights, details: dict[str, Any], worst:
 def read_details(run: RunFolder, best: Scores | None) -> dict[str, Any]:
     """Empty unless they are whole, and of these weights."""
     with suppress(InputError):
-        details = run.read_json(_DETAILS_FILE)
-        if best and isinstance(details, dict) and details.get("step") == best.step:
-            return details
+        details = run.read_json(_DETAILS_FILE, _Details)
+        if best and details.step == best.step:
+            return details.model_dump(exclude_none=True)
     return {}
 
 

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pyarrow import fs
+from pydantic import TypeAdapter
 
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.buckets import Uri, open_bucket, with_patience
@@ -113,9 +114,10 @@ class RunFolder:
         with self.filesystem.open_input_file(self.path(name)) as stream:
             return stream.read()
 
-    def read_json(self, name: str) -> Any:
+    def read_json(self, name: str, shape: Any = Any) -> Any:
+        """`shape` is the type that the content must have."""
         try:
-            return json.loads(self.read(name))
+            return TypeAdapter(shape).validate_python(json.loads(self.read(name)))
         except (ValueError, FileNotFoundError) as error:
             raise InputError(
                 f"{self.path(name)} is missing or damaged; restore it, or start again with --fresh."

@@ -1,7 +1,7 @@
 """What a run learns from, as stored in its folder: job.yaml and the list of samples."""
 
 import logging
-from typing import Any
+from typing import Any, Literal
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import JobT, check_job
@@ -76,7 +76,7 @@ def _shown(values: dict[str, Any], key: str) -> str:
 
 def sample_changes(run: RunFolder, samples: SampleNames) -> list[str]:
     changes = []
-    for split, before in run.read_json(_SAMPLES_FILE).items():
+    for split, before in run.read_json(_SAMPLES_FILE, dict[Literal["train", "val"], list[str]]).items():
         now = samples[split]
         added, removed = sorted(set(now) - set(before)), sorted(set(before) - set(now))
         changes += [f"the {split} split gained {name_some(added)}"] if added else []
@@ -89,7 +89,7 @@ def sample_changes(run: RunFolder, samples: SampleNames) -> list[str]:
 def label_changes(run: RunFolder, labels: LabelChecksums) -> list[str]:
     """None can be told for a run of release 0.1, which kept no checksums."""
     changes = []
-    for split, before in (run.read_json(_LABELS_FILE) if run.exists(_LABELS_FILE) else {}).items():
+    for split, before in (run.read_json(_LABELS_FILE, LabelChecksums) if run.exists(_LABELS_FILE) else {}).items():
         if changed := [name for name, now in labels.get(split, {}).items() if before.get(name, now) != now]:
             changes.append(f"the {split} labels of {name_some(changed)} have changed")
     return changes
