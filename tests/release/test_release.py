@@ -1,0 +1,42 @@
+"""What release 0.1.1 offered and learned. Its fixtures were written by that release, and are never regenerated."""
+
+import csv
+import json
+
+import pytest
+
+import raytrain_jobs
+from raytrain_jobs.tasks import task_type
+from tests.release import curves, interface
+from tests.release.curves import FIXTURES
+
+
+def test_the_public_interface_is_all_there():
+    now = interface.facts({name: task_type(name).job_type for name in interface.TASKS})
+    released = (FIXTURES / "interface.txt").read_text().splitlines()
+    assert len(released) > 1000
+    assert sorted(set(released) - set(now)) == []
+
+
+@pytest.mark.parametrize("case", curves.CASES)
+def test_a_job_learns_what_it_did(case, tiny_data, tmp_path):
+    found = curves.learned(curves.train(case, tiny_data, tmp_path))
+    expected = json.loads((FIXTURES / "curves.json").read_text())[case]
+    assert found["loss"] == pytest.approx(expected["loss"], rel=2e-3)
+    assert found["gradient_norm"] == pytest.approx(expected["gradient_norm"], rel=2e-2)
+    assert found["metrics"] == pytest.approx(expected["metrics"], rel=1e-2, abs=1e-4)
+
+
+def test_a_users_task_goes_through_every_command(tiny_data, tmp_path):
+    data, code = tiny_data("custom"), f"run.code=[{FIXTURES}]"
+    job = raytrain_jobs.init("mine:Colours", data, code, f"run.storage={tmp_path}", out=tmp_path / "mine.yaml").job
+    assert raytrain_jobs.check(job).faults == []
+    raytrain_jobs.train(job, "run.workers=0", "train.steps=20")
+    run = raytrain_jobs.train(job, "run.workers=0", "train.steps=40").run
+    assert raytrain_jobs.eval(run).metrics["accuracy"] == 1
+    (table,) = raytrain_jobs.predict(run, data / "val", out=tmp_path / "out").files
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert [row["class"] for row in rows] == ["green"] * 4 + ["red"] * 4
+    predictor = raytrain_jobs.load(run)
+    assert predictor.job["data"]["classes"] == ["green", "red"]
+    assert predictor(data / "val/red/24.png")["shares"].argmax() == 1
