@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import Setting
-from raytrain_jobs.engine.hardware import describe_environment, local_cores, local_device
+from raytrain_jobs.config.job import local_cores
+from raytrain_jobs.engine.worker import describe_environment, local_device
 
 SUITES = ("transport", "loops", "workers", "on_ray", "rendering", "memory")
 

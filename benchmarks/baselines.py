@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from benchmarks import jobs
 from benchmarks.turns import Seat
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
 
 _CLASSES = 11
@@ -25,7 +25,7 @@ _CLASSES = 11
 
 class _Crops(Dataset):
     def __init__(self, task) -> None:
-        self._samples = task.training_samples()
+        self._samples = task.data.training_samples()
 
     def __len__(self) -> int:
         return len(self._samples.names)
@@ -36,7 +36,7 @@ class _Crops(Dataset):
 
 
 def prepare(job: dict, workers: int = 1):
-    resolve_job(task := build_task(job))
+    task = resolve_job(build_task(job))
     on_gpu = torch.cuda.is_available()
     if on_gpu:  # as this package does
         torch.backends.cudnn.benchmark = True
@@ -47,7 +47,7 @@ def prepare(job: dict, workers: int = 1):
     crops, size = _Crops(task), task.job.train.batch_size // workers
     sampler = RandomSampler(crops, num_samples=size * task.job.train.steps)
     options = {"num_workers": processes, "pin_memory": on_gpu, "multiprocessing_context": "fork" if processes else None}
-    return task, DataLoader(crops, size, sampler=sampler, collate_fn=task.collate, **options)
+    return task, DataLoader(crops, size, sampler=sampler, collate_fn=task.data.collate, **options)
 
 
 def _is_bf16(task) -> bool:

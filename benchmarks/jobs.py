@@ -1,8 +1,10 @@
 """The jobs that all contenders train, and this package's own turn at them."""
 
 import os
+import pkgutil
 import signal
 import uuid
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,10 +15,8 @@ from PIL import Image
 import raytrain_jobs
 from benchmarks.measure import Setting, now
 from raytrain_jobs.engine.task import Samples
-from raytrain_jobs.tasks.counting.task import CountingTask
+from raytrain_jobs.tasks import TaskDefinition, find_task
 from raytrain_jobs.tasks.rendering import demo as rendering_demo
-from raytrain_jobs.tasks.rendering.task import RenderingTask
-from raytrain_jobs.tasks.segmentation.task import SegmentationTask
 
 BATCH, IMAGES = 8, 24
 EPOCH_STEPS = IMAGES // BATCH
@@ -44,21 +44,22 @@ class _Timed:
         before_step(self.job, step)
         super().adapt(model, step)
 
+
+class _ScoredOnce:
     def scoring_samples(self, split):
         samples = super().scoring_samples(split)
         return Samples(samples.names[:1], samples.load)  # the closing validation is not timed
 
 
-class Segmentation(_Timed, SegmentationTask):
-    pass
+def _timed(name: str) -> TaskDefinition:
+    """The built-in task, with the two mixins above."""
+    task = find_task({"task": name})
+    for part, mixin in (("data", _ScoredOnce), ("training", _Timed)):
+        globals()[f"{name}_{part}"] = type(part, (mixin, pkgutil.resolve_name(getattr(task, part))), {})
+    return replace(task, data=f"{__name__}:{name}_data", training=f"{__name__}:{name}_training")
 
 
-class Counting(_Timed, CountingTask):
-    pass
-
-
-class Rendering(_Timed, RenderingTask):
-    pass
+Segmentation, Counting, Rendering = map(_timed, ("segmentation", "counting", "rendering"))
 
 
 def _job(setting: Setting, task: str, sections: dict, train: dict, run: dict) -> dict:

@@ -9,7 +9,7 @@ from benchmarks import baselines
 from benchmarks.jobs import counting_job, ours, segmentation_job
 from benchmarks.measure import RATE, Result, Setting, ratio
 from benchmarks.turns import Contender, race
-from raytrain_jobs.engine.hardware import native_precision
+from raytrain_jobs.engine.worker import native_precision
 
 
 def measure(setting: Setting) -> Iterator[Result]:

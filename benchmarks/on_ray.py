@@ -16,8 +16,8 @@ from benchmarks.measure import RATE, Result, Setting, interleave, ratio, summary
 # Ray's defaults, but for the settings that keep it on loopback.
 _BARE = """
 import json, ray, sys, torch
-from raytrain_jobs.runtime.ray_session import environment, private_settings
-from raytrain_jobs.runtime.ray_rendezvous import torch_config
+from raytrain_jobs.runtime.ray_cluster import environment, private_settings
+from raytrain_jobs.runtime.ray_driver import torch_config
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from benchmarks.baselines import bare_ddp
@@ -32,7 +32,7 @@ _LIGHTNING = """
 import json, sys
 from benchmarks.baselines import with_lightning
 from benchmarks.turns import Seat
-from raytrain_jobs.engine.hardware import local_device
+from raytrain_jobs.engine.worker import local_device
 
 with_lightning(json.load(open(sys.argv[1])), Seat(local_device("auto"), 0, 1))
 """

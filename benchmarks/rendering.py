@@ -5,13 +5,15 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
 import raytrain_jobs
 from benchmarks.jobs import rendering_job
 from benchmarks.measure import Result, Setting, interleave, ratio, summary
-from raytrain_jobs.tasks.rendering.task import RenderingTask
+from raytrain_jobs.tasks import find_task
+from raytrain_jobs.tasks.rendering.training import RenderingTraining
 
 _MOST_SECONDS = 300
 _GRID = {
@@ -26,7 +28,7 @@ _NERF = {
 }
 
 
-class Racing(RenderingTask):
+class Racing(RenderingTraining):
     goal: float
     scores: list[tuple[float, float]]
 
@@ -53,11 +55,14 @@ class Racing(RenderingTask):
         return found
 
 
+RACING = replace(find_task({"task": "rendering"}), training=f"{__name__}:Racing")
+
+
 def _race(setting: Setting, goal: float, recipe: dict, validate_every: int) -> float:
     """Between the two validations on either side of the goal; the time limit if it is never reached."""
     Racing.goal, Racing.scores = goal, []
     train = recipe["train"] | {"validate_every": validate_every}
-    job = recipe | rendering_job(setting, train, cpus=1, gpu=False) | {"task": f"{__name__}:Racing"}
+    job = recipe | rendering_job(setting, train, cpus=1, gpu=False) | {"task": f"{__name__}:RACING"}
     with suppress(raytrain_jobs.RunStopped):
         raytrain_jobs.train(job | {"schedule": {"name": "exponential"}})
     for (before, low), (after, high) in pairwise([Racing.scores[0], *Racing.scores]):

@@ -13,7 +13,7 @@ from benchmarks.measure import Result, Setting, peak_mib, ratio
 
 _SCAN = """
 import json, resource, sys, time
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
 
 def scan():

@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import load_file
 
 import raytrain_jobs
-from raytrain_jobs.runtime.ray_session import local_ray
+from raytrain_jobs.runtime.ray_cluster import local_ray
 from raytrain_jobs.tasks import TASK_NAMES
 
 STEPS = {"counting": 120, "rendering": 260, "segmentation": 120}

@@ -7,12 +7,12 @@ from torch.profiler import profile
 
 from benchmarks.baselines import dense_transport
 from benchmarks.measure import Result, Setting, interleave, now, ratio, summary
-from raytrain_jobs.tasks.counting.config import Loss
+from raytrain_jobs.tasks.counting.config import CountLossConfig
 from raytrain_jobs.tasks.counting.losses import density_loss
 
 
 def _ours(density: torch.Tensor, points: list[torch.Tensor]) -> torch.Tensor:
-    return density_loss(density, torch.ones_like(density), points, 8, Loss())[1]["ot_loss"]
+    return density_loss(density, torch.ones_like(density), points, 8, CountLossConfig())[1]["ot_loss"]
 
 
 def _gradient(term, count: int, device: torch.device) -> tuple[float, torch.Tensor]:

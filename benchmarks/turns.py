@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from benchmarks import jobs
 from benchmarks.measure import Setting, interleave, now
-from raytrain_jobs.engine.hardware import local_cores
+from raytrain_jobs.config.job import local_cores
 
 _ROUNDS_A_REPEAT = 5
 

@@ -10,14 +10,14 @@ from benchmarks.jobs import counting_job, ours, rendering_job, segmentation_job
 from benchmarks.measure import RATE, Result, Setting, ratio
 from benchmarks.turns import Contender, Seat, race
 from raytrain_jobs.engine.loop import train
-from raytrain_jobs.engine.opening import open_run, resolve_job
+from raytrain_jobs.engine.run_setup import open_run, resolve_job
 from raytrain_jobs.runtime.in_process import InProcessWorker
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.tasks import build_task
 
 
 def _together(job: dict, seat: Seat) -> None:
-    resolve_job(task := build_task(job))
+    task = resolve_job(build_task(job))
     run = RunFolder.at(task.job.run.storage).child(task.job.name)
     with seat.process_group(job):
         if seat.rank == 0:

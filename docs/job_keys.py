@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import get_args
 
 from raytrain_jobs.config.section import Section, alternatives, is_section
-from raytrain_jobs.tasks import TASK_NAMES, task_type
+from raytrain_jobs.tasks import TASK_NAMES, find_task
 
 _GROUPS = {
     "All tasks": set(TASK_NAMES),
     "Segmentation and counting": {"segmentation", "counting"},
-    **{name.title(): {name} for name in ("segmentation", "counting", "rendering")},
+    **{name.title(): {name} for name in ("segmentation", "counting", "rendering", *TASK_NAMES)},
 }
 
 
@@ -51,7 +51,7 @@ def _rows_of_kinds(kinds: list[type[Section]], prefix: str) -> Iterator[tuple[st
 def page() -> str:
     tasks: dict[tuple[str, str, str], set[str]] = {}
     for name in reversed(TASK_NAMES):
-        for row in _rows(task_type(name).job_type):
+        for row in _rows(find_task({"task": name}).job_type):
             tasks.setdefault(row, set()).add(name)
     lines = [
         "# Job keys",

@@ -1,6 +1,7 @@
 """The errors that users see. Each message names what is wrong and the fix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 class InputError(Exception):
@@ -21,8 +22,17 @@ class RunStopped(RunError):
     exit_code = 130
 
 
-class PassingError(RunError):
-    """A fault of the machines, not of the job: the same call may well get further."""
+class TransientError(RunError):
+    """A fault of the machines, not of the job: the same call is worth a retry."""
+
+
+@contextmanager
+def explained(kinds: type[Exception] | tuple[type[Exception], ...], problem: str, fix: str) -> Iterator[None]:
+    """An exception of these kinds becomes the InputError "problem (its cause); fix."."""
+    try:
+        yield
+    except kinds as error:
+        raise InputError(f"{problem} ({repr(error) if isinstance(error, KeyError) else error}); {fix}.") from error
 
 
 def name_some(names: Sequence[object], most: int = 5) -> str:

@@ -1,24 +1,14 @@
-"""All that a task of your own needs: see docs/extending.md."""
+"""All that a task or a data format of your own needs: see docs/extending.md."""
 
 from raytrain_jobs.config.job import DataSection, Job, ModelSection
 from raytrain_jobs.config.section import Section
-from raytrain_jobs.engine.task import Headline, Samples, StepResult, Summary, Task
+from raytrain_jobs.data.images import read_image
+from raytrain_jobs.data.listing import find_images
+from raytrain_jobs.data.registry import data_format
+from raytrain_jobs.engine.task import Headline, Samples, StepResult, Summary
 from raytrain_jobs.tasks import train_loop_per_worker
-from raytrain_jobs.vision.images import find_images, read_image
-from raytrain_jobs.vision.task import ImageTask
+from raytrain_jobs.tasks.common.one_class import ImageTask, Task
 
-__all__ = [
-    "DataSection",
-    "Headline",
-    "ImageTask",
-    "Job",
-    "ModelSection",
-    "Samples",
-    "Section",
-    "StepResult",
-    "Summary",
-    "Task",
-    "find_images",
-    "read_image",
-    "train_loop_per_worker",
-]
+__all__ = ["DataSection", "Job", "ModelSection", "Section"]  # a job's schema
+__all__ += ["Headline", "ImageTask", "Samples", "StepResult", "Summary", "Task", "train_loop_per_worker"]  # a task
+__all__ += ["data_format", "find_images", "read_image"]  # reading data

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 import raytrain_jobs
-from raytrain_jobs.runtime.garbage import THRESHOLDS
+from raytrain_jobs.runtime.process import GC_THRESHOLDS
 from tests import buckets
 from tests.support import FAKE_AWS, REPOSITORY, TINY_JOBS, write_tiny_data
 
-gc.set_threshold(*THRESHOLDS)
+gc.set_threshold(*GC_THRESHOLDS)
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +25,8 @@ def shared():
 
 @pytest.fixture(scope="session")
 def _shared_ray(_own_cache):
-    from raytrain_jobs.runtime.ray_session import environment, local_ray
+    from raytrain_jobs.runtime.process import environment
+    from raytrain_jobs.runtime.ray_cluster import local_ray
 
     with (
         environment({"PYTHONPATH": str(REPOSITORY), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}),

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 import raytrain_jobs
 from raytrain_jobs.engine.loop import _Loop
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.engine.step import Stepper
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.counting import demo as counting_demo
@@ -107,6 +107,7 @@ def write_tiny_data(name, root):
     elif name == "body":
         write_person(root)
     else:
+        assert name in ("rendering", "nerf"), f"write_tiny_data has no data for {name}"
         rendering_demo.write_data(root, train_count=16, val_count=2, side=32)
 
 
@@ -185,9 +186,7 @@ def write(path, content):
 
 
 def resolved(task, root, model=None, **data):
-    built = build_task({"task": task, "data": {"root": str(root), **data}, "model": model or {}})
-    resolve_job(built)
-    return built
+    return resolve_job(build_task({"task": task, "data": {"root": str(root), **data}, "model": model or {}}))
 
 
 def free_port():

@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from benchmarks import baselines, jobs
 from benchmarks.measure import Setting, peak_mib, ratio
 from benchmarks.turns import Contender, Seat, race
+from raytrain_jobs.data.images import read_image
 from raytrain_jobs.tasks.segmentation import data as segmentation_data
-from raytrain_jobs.vision.images import read_image
 from tests.support import REPOSITORY, clean_environment
 
 

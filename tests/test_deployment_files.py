@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from raytrain_jobs import __version__
-from raytrain_jobs.cli import app
+from raytrain_jobs.cli.arguments import app
 from raytrain_jobs.config.loading import read_job
 from raytrain_jobs.tasks import build_task
 from tests.support import REPOSITORY

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from docs.job_keys import page
-from raytrain_jobs.cli import app
+from raytrain_jobs.cli.arguments import app
 from tests.support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "cluster/README.md", *sorted(REPOSITORY.glob("docs/*.md"))]

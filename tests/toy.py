@@ -15,8 +15,7 @@ import torch.distributed as dist
 from pydantic import Field
 from torch import nn
 
-from raytrain_jobs.config.job import DataSection, Job, ModelSection
-from raytrain_jobs.engine.task import Headline, Samples, StepResult, Summary, Task
+from raytrain_jobs.extend import DataSection, Headline, Job, ModelSection, Samples, StepResult, Summary, Task
 
 
 class ToyData(DataSection):

@@ -2,58 +2,26 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import CycloptsError
 
-from raytrain_jobs.cli.check import check
-from raytrain_jobs.cli.demo import demo
-from raytrain_jobs.cli.drill import drill
-from raytrain_jobs.cli.eval import eval
-from raytrain_jobs.cli.export import export
-from raytrain_jobs.cli.init import init
-from raytrain_jobs.cli.output import print_error
-from raytrain_jobs.cli.predict import predict
-from raytrain_jobs.cli.report import report
-from raytrain_jobs.cli.runs import runs
-from raytrain_jobs.cli.submit import submit
-from raytrain_jobs.cli.train import train
-from raytrain_jobs.cli.tune import tune
+import raytrain_jobs
+from raytrain_jobs.cli.arguments import app
+from raytrain_jobs.cli.results import print_error, print_result
 from raytrain_jobs.errors import InputError, RunError, RunStopped
-from raytrain_jobs.runtime.garbage import THRESHOLDS
-from raytrain_jobs.version import __version__
-
-app = App(
-    name="raytrain-jobs",
-    help="Vision training jobs on Ray Train, from one job file.",
-    version=__version__,
-    default_parameter=Parameter(negative=()),
-)
-_COMMANDS: list[Callable[..., None]] = [
-    demo,
-    init,
-    check,
-    train,
-    drill,
-    eval,
-    predict,
-    export,
-    tune,
-    submit,
-    runs,
-    report,
-]
-for place, command in enumerate(_COMMANDS):
-    app.command(sort_key=place)(command)
+from raytrain_jobs.runtime.process import GC_THRESHOLDS
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """The entry point of `raytrain-jobs`."""
     if arguments is None:  # the process is ours
         arguments = sys.argv[1:]
-        gc.set_threshold(*THRESHOLDS)
+        gc.set_threshold(*GC_THRESHOLDS)
     try:
         try:
-            app(arguments, exit_on_error=False, print_error=False, result_action="return_none")
+            _run(arguments)
         except CycloptsError as error:
             raise InputError(f"{error} See --help.") from None
         except KeyboardInterrupt:
@@ -61,3 +29,21 @@ def main(arguments: list[str] | None = None) -> None:
     except (InputError, RunError) as error:
         print_error(error, as_json="--json" in arguments)
         sys.exit(error.exit_code)
+
+
+def _run(arguments: list[str]) -> None:
+    command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+    name, given, options = command.__name__, list(bound.args), bound.kwargs
+    if name not in raytrain_jobs.__all__:  # --help or --version
+        command(*given, **options)
+        return
+    if options.get("orbit") and len(given) > 1 and "=" in given[1] and not Path(given[1]).exists():
+        given.insert(1, None)  # an orbit needs no input, so this is an override
+    as_json = options.pop("json", False)
+    with redirect_stdout(sys.stderr):
+        result = getattr(raytrain_jobs, name)(*given, **options)
+    print_result(name, result, as_json)
+    if name == "check" and result.faults:
+        sys.exit(InputError.exit_code)
+    if name == "drill" and not result.identical:
+        sys.exit(RunError.exit_code)

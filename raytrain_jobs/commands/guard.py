@@ -1,12 +1,15 @@
 """What every command shares: it ends with one of the three public errors, and SIGTERM is Ctrl-C."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from raytrain_jobs.errors import InputError, RunError
+from raytrain_jobs.errors import InputError, RunError, explained
 from raytrain_jobs.runtime.faults import describe, is_lost_machine, own_frame
-from raytrain_jobs.runtime.stopping import sigterm_as_ctrl_c
+from raytrain_jobs.runtime.process import sigterm_as_ctrl_c
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,3 +33,20 @@ def command(function: Callable[P, R]) -> Callable[P, R]:
             raise RunError(describe(error)) from error
 
     return guarded
+
+
+def reading(what: object) -> AbstractContextManager[None]:
+    return explained(OSError, f"Cannot read {what}", "check the path and your access to it")
+
+
+@contextmanager
+def writing_into(out: str | os.PathLike[str]) -> Iterator[Path]:
+    if "://" in str(out):
+        raise InputError(f"--out is {out}; give a local path.")
+    path = Path(os.path.expanduser(out)).absolute()  # noqa: PTH111 (never raises)
+    try:
+        yield path
+    except OSError as error:
+        if own_frame(error) or is_lost_machine(error):
+            raise
+        raise InputError(f"Cannot write {path} ({error}); choose a place that can be written.") from error

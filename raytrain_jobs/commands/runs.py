@@ -1,15 +1,19 @@
+"""`runs` and `report`, which need only run folders."""
+
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytrain_jobs.commands.guard import command
+from raytrain_jobs.commands.guard import command, reading, writing_into
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.reports.runs import Run, true_state
+from raytrain_jobs.reports.page import RunReader, render_page, true_state
+from raytrain_jobs.run_files import SEARCH_FILE, STATUS_FILE, TRIALS
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.search import SEARCH_FILE, TRIALS, read_search
-from raytrain_jobs.storage.status import STATUS_FILE
+from raytrain_jobs.storage.records import read_search
+
+_GENERATOR = b'name="generator" content="raytrain-jobs"'
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,11 @@ def runs(storage: str | os.PathLike[str] = "runs") -> RunsResult:
         storage: A folder, or an s3:// or gs:// URI.
     """
     folder = RunFolder.at(storage)
-    try:
+    with reading(folder.location):
         if not folder.exists("") or folder.is_file(""):
             raise InputError(f"{folder.location} is not a folder; give the run.storage of your jobs.")
-        names = folder.list(TRIALS if folder.is_file(SEARCH_FILE) else "")
+        names = folder.list(TRIALS if folder.is_search else "")
         rows = [row for name in names if (row := _row(folder.child(name)))]
-    except OSError as error:
-        raise InputError(f"Cannot read {folder.location} ({error}); check the path and your access to it.") from error
     return RunsResult(folder.location, sorted(rows, key=lambda row: row["age_seconds"]))
 
 
@@ -50,12 +52,9 @@ def _row(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def _of_run(folder: RunFolder) -> dict[str, Any]:
-    run = Run(folder, "")
-    return run.status.model_dump(include={"task", "step", "total_steps"}) | {
-        "state": run.state,
-        "metric": run.status.headline,
-        "best": run.best_score,
-    }
+    run = RunReader(folder, "")
+    found = {"state": run.state, "metric": run.status.headline, "best": run.best_score}
+    return run.status.model_dump(include={"task", "step", "total_steps"}) | found
 
 
 def _of_search(folder: RunFolder) -> dict[str, Any]:
@@ -63,3 +62,28 @@ def _of_search(folder: RunFolder) -> dict[str, Any]:
     best = search.score(search.best) if search.best else None
     state, step = true_state(folder, search.state), sum(trial.step for trial in search.trials)
     return {"task": f"{search.task} (search)", "state": state, "step": step, "metric": search.metric, "best": best}
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    out: Path
+
+
+@command
+def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] = "report.html") -> ReportResult:
+    """Writes one self-contained HTML page about a run, or a comparison of several.
+
+    Args:
+        runs: Run folders, or a search's folder for all its trials.
+        out: The page to write.
+    """
+    if not runs:
+        raise InputError("There is nothing to report; give a run folder, such as runs/NAME.")
+    with reading("the run"):
+        page = render_page([RunFolder.at(run) for run in runs])
+    with writing_into(out) as path:
+        if path.exists() and (start := path.read_bytes()[:1000]) and _GENERATOR not in start:
+            raise InputError(f"{path} exists and is not an earlier report; choose another --out.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(page)
+    return ReportResult(path)

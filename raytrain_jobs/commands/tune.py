@@ -1,29 +1,37 @@
+"""`tune`, and what each of its trials runs."""
+
+import json
 import logging
+import math
+import threading
+import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raytrain_jobs.commands.guard import command
-from raytrain_jobs.commands.train import check_placement
-from raytrain_jobs.commands.trial import run_trial
+from raytrain_jobs.commands.training import check_settings, train_locked
 from raytrain_jobs.config.loading import JobSource, read_job
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.console.messages import log_file, progress_console
-from raytrain_jobs.console.search import SearchDisplay
-from raytrain_jobs.engine.opening import resolve_job
-from raytrain_jobs.engine.plan import Plan
-from raytrain_jobs.engine.task import Task
-from raytrain_jobs.errors import RunError, RunStopped
+from raytrain_jobs.console.progress import SearchDisplay, log_file, progress_console
+from raytrain_jobs.engine.run_setup import resolve_job
+from raytrain_jobs.engine.sampling import Plan
+from raytrain_jobs.engine.task import TaskParts
+from raytrain_jobs.errors import InputError, RunError, RunStopped, TransientError
+from raytrain_jobs.events import Event, Started, Validated
+from raytrain_jobs.reports.page import write_search_report
+from raytrain_jobs.run_files import BEST_JOB_FILE, SEARCH_FILE
 from raytrain_jobs.runtime.faults import explain_fault
-from raytrain_jobs.search.opening import new_search, open_search, search_folder
-from raytrain_jobs.search.results import BEST_FILE, write_results
-from raytrain_jobs.search.space import Proposer, check_space
-from raytrain_jobs.search.study import Study
+from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.history import read_history
 from raytrain_jobs.storage.lock import locked
-from raytrain_jobs.storage.search import Trial, trial_folder
+from raytrain_jobs.storage.records import Trial, read_status, trial_folder
 from raytrain_jobs.storage.trackers.forwarding import remote_trackers
 from raytrain_jobs.tasks import build_task
+from raytrain_jobs.tuning.space import Proposer, check_space
+from raytrain_jobs.tuning.study import Study, new_search, search_folder, write_results
 
 log = logging.getLogger(__name__)
 
@@ -54,17 +62,14 @@ def tune(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool =
         task = build_task(values)
         check_search(task, values)
         remote_trackers(task.job)
-        as_written = task.job.model_copy(deep=True)
-        resolve_job(task)
+        as_written, task = task.job, resolve_job(task)
         _warn_of_few_validations(task)
         try:
             folder = search_folder(as_written)
             with locked(folder, take_over) as taken_over:
                 log.info("Search folder: %s", folder.location)
-                folder = folder.patient(seconds(as_written.run.timeout))
-                study = Study(
-                    values, as_written, task, folder, open_search(task, as_written, folder, fresh), taken_over
-                )
+                folder = folder.with_retries(seconds(as_written.run.timeout))
+                study = Study(values, as_written, task, folder, fresh, taken_over)
                 with log_file(folder, capture_output=True), SearchDisplay(console, study.search) as display:
                     study.show = display.show
                     _run(study)
@@ -73,15 +78,15 @@ def tune(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool =
     return _result(study)
 
 
-def check_search(task: Task, values: dict[str, Any]) -> None:
+def check_search(task: TaskParts, values: dict[str, Any]) -> None:
     """All that needs no data."""
-    check_placement(task.job)
+    check_settings(task.job)
     check_space(task.job, values)
     new_search(task)
     Proposer(task.job)
 
 
-def _warn_of_few_validations(task: Task) -> None:
+def _warn_of_few_validations(task: TaskParts) -> None:
     plan, config = Plan.of(task), task.job.tune
     if config.scheduler and plan.total_steps <= config.grace * (task.job.train.validate_every or plan.steps_per_epoch):
         log.warning("No trial can be stopped early, as none validates before its end; lower train.validate_every.")
@@ -101,6 +106,7 @@ def _run(study: Study) -> None:
         search.state = "failed" if search.state == "running" else search.state
         study.record()
     write_results(study)
+    write_search_report(study.folder)
     if search.state == "stopped":
         raise RunStopped("Stopped. The same command continues the search.")
     if study.is_out_of_time:
@@ -108,11 +114,8 @@ def _run(study: Study) -> None:
     if search.state == "failed":
         causes = Counter(trial.error for trial in search.trials if trial.error).most_common(3)
         listed = "".join(f"\n  {count} of {len(search.trials)}: {cause}" for cause, count in causes)
-        raise RunError(
-            f"Every trial failed:{listed}"
-            if causes
-            else "No trial reached a validation within tune.time_budget; raise it."
-        )
+        too_short = "No trial reached a validation within tune.time_budget; raise it."
+        raise RunError(f"Every trial failed:{listed}" if causes else too_short)
 
 
 def _result(study: Study) -> TuneResult:
@@ -120,14 +123,60 @@ def _result(study: Study) -> TuneResult:
 
     def described(trial: Trial) -> dict[str, Any]:
         state = "interrupted" if trial.state == "running" else trial.state
-        found = {
-            "state": state,
-            "score": search.score(trial),
-            "step": trial.step,
-            "run": trial_folder(study.folder, trial).location,
-        }
-        return trial.model_dump(exclude={"curve", "may_pass"}) | found
+        run = trial_folder(study.folder, trial).location
+        found = {"state": state, "score": search.score(trial), "step": trial.step, "run": run}
+        return trial.model_dump(exclude={"curve", "is_retryable"}) | found
 
     trials = [described(trial) for trial in search.trials]
     best = next(row for row, trial in zip(trials, search.trials, strict=True) if trial is search.best)
-    return TuneResult(study.folder.location, search.metric, trials, best, study.folder.child(BEST_FILE).location)
+    return TuneResult(study.folder.location, search.metric, trials, best, study.folder.child(BEST_JOB_FILE).location)
+
+
+def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> None:
+    """In the trial's own process: an ordinary run that tells Tune of each validation."""
+    from raytrain_jobs.runtime.ray_probe import problem_here  # checking a search needs no Ray
+
+    task, metric = build_task(json.loads(config["job"])), config["metric"]
+    run = RunFolder.at(task.job.run.storage).child(task.job.name)
+    curve: dict[int, float] = {}
+    told_at = time.monotonic()
+    news: dict[str, Any] = {"state": "running", "total_steps": 0, "is_last": False}
+
+    def recall(through: int) -> None:
+        curve.clear()
+        rows = (row for row in read_history(run) if (row["split"], row["name"]) == ("val", metric))
+        curve.update({row["step"]: row["value"] for row in rows if row["step"] <= through})
+
+    def tell(is_heartbeat: bool = False, **changes: Any) -> None:
+        nonlocal told_at
+        news.update(changes)
+        report(news | {"curve": json.dumps(list(curve.items())), "is_heartbeat": is_heartbeat})
+        told_at = time.monotonic()
+
+    def watch(event: Event) -> None:
+        if time.monotonic() - told_at > seconds(task.job.run.timeout) / 10:
+            tell(is_heartbeat=True)
+        if isinstance(event, Started):
+            recall(event.step)
+            tell(total_steps=event.total_steps)
+        elif isinstance(event, Validated):
+            if metric not in (metrics := event.metrics):
+                problem = f"tune.metric is {metric!r}, which this job does not report"
+                news["fatal"] = f"{problem}; use one of {', '.join(metrics)}."
+                raise InputError(news["fatal"])
+            if not math.isfinite(metrics[metric]):
+                raise RunError(f"It diverged: its {metric} is {metrics[metric]} at step {event.step}.")
+            curve[event.step] = metrics[metric]
+            tell(is_last=event.is_last)
+
+    try:
+        search = run.split()[0].split()[0].with_retries(seconds(task.job.run.timeout))
+        if problem := problem_here(search, SEARCH_FILE, task.job.data.root):  # this node may have joined late
+            news["fatal"] = problem
+            raise TransientError(problem)
+        with progress_console() as console:  # the search's lock covers its trials
+            recall(train_locked(task, run, console, threading.Event(), watch=watch).step)
+        news.update(state="finished", total_steps=read_status(run).total_steps)
+    except (InputError, RunError) as error:
+        news.update(state="failed", error=str(error), is_retryable=isinstance(error, TransientError | RunStopped))
+    tell(is_last=True)

@@ -1,27 +1,192 @@
-"""The sections that all tasks share. A task subclasses Job to add `data`, `model` and `loss`."""
+"""The job's schema: the sections that all tasks share. A task subclasses Job to add `data`, `model` and `loss`."""
 
+import os
 import re
 from collections.abc import Mapping
+from functools import reduce
 from operator import attrgetter
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from raytrain_jobs.config.optimization import OptimizerSection, ScheduleSection
 from raytrain_jobs.config.own_code import import_own
-from raytrain_jobs.config.search import TuneSection
 from raytrain_jobs.config.section import (
     Auto,
     Count,
     CountRange,
     Duration,
     Fraction,
+    NonNegative,
     Positive,
+    Range,
     Section,
     Text,
     Whole,
+    check_range,
     key_error,
 )
+
+_BelowOne = Annotated[float, Field(ge=0, lt=1)]
+_Values = Annotated[list[Any], Field(min_length=1)]
+
+
+class _Optimizer(Section):
+    lr: Positive = 0.001
+    """The learning rate, before the schedule."""
+    group_lr: dict[str, Positive] = Field(default_factory=dict)
+    """Rates of single parameter groups, by name. They follow the schedule in proportion."""
+    weight_decay: NonNegative = 0.0
+    """Applies to every parameter; decoupled in AdamW only."""
+
+
+class Sgd(_Optimizer):
+    name: Literal["sgd"]
+    momentum: _BelowOne = 0.9
+    """The share of the previous update that is kept."""
+    nesterov: bool = True
+    """Use Nesterov's form of momentum."""
+
+
+class Adam(_Optimizer):
+    name: Literal["adam", "adamw", "radam"]
+    betas: Annotated[list[_BelowOne], Field(min_length=2, max_length=2)] = Field(default=[0.9, 0.999])
+    """Decay of the first and second moments."""
+    eps: Positive = 1e-8
+    """Added to the denominator."""
+
+
+class _Schedule(Section):
+    unit: Literal["step", "epoch"] = "step"
+    """What the schedule's lengths count, and how often the rate changes."""
+    warmup: Whole = 0
+    """Length of the linear warm-up."""
+    warmup_lr: NonNegative = 0.0
+    """The rate at which the warm-up starts."""
+
+    @model_validator(mode="after")
+    def _check_warmup(self) -> Self:
+        if self.warmup == 0:
+            self.refuse_unused("warmup_lr", because="without schedule.warmup")
+        elif self.unit == "epoch" and not self.warmup_lr:
+            raise key_error("warmup_lr", "is 0, at which the whole first epoch would learn nothing; set a small rate")
+        return self
+
+
+class _ToFloor(_Schedule):
+    min_lr: NonNegative = 0.0
+    """The rate at the end of the decay."""
+
+
+class _ByFactor(_Schedule):
+    gamma: Positive = 0.1
+    """The factor of each decay."""
+
+
+class Constant(_Schedule):
+    name: Literal["constant"]
+
+
+class Poly(_ToFloor):
+    name: Literal["poly"]
+    power: Positive = 0.9
+    """The exponent of the share of the run that is left."""
+
+
+class Cosine(_ToFloor):
+    name: Literal["cosine"]
+
+
+class CosineRestarts(_ToFloor):
+    name: Literal["cosine_restarts"]
+    period: Count = 5
+    """Length of the first cycle."""
+    period_factor: Count = 2
+    """Each cycle is this many times as long as the one before."""
+
+
+class Step(_ByFactor):
+    name: Literal["step"]
+    every: Count = 5000
+    """Time between decays."""
+
+
+class MultiStep(_ByFactor):
+    name: Literal["multi_step"]
+    milestones: Annotated[list[Count], Field(min_length=1)]
+    """Times of the decays, from the start of the run."""
+
+
+class Exponential(_ByFactor):
+    name: Literal["exponential"]
+    every: Count | None = None
+    """The time over which the rate falls smoothly by `gamma`; by default the whole run."""
+
+
+OptimizerSection = Annotated[Sgd | Adam, Field(discriminator="name")]
+_Schedules = Constant | Poly | Cosine | CosineRestarts | Step | MultiStep | Exponential
+ScheduleSection = Annotated[_Schedules, Field(discriminator="name")]
+
+
+class Dimension(Section):
+    uniform: Annotated[list[float], AfterValidator(check_range)] | None = None
+    """[lowest, highest]"""
+    log_uniform: Range | None = None
+    """[lowest, highest], drawn evenly in the logarithm."""
+    integer: Annotated[list[int], AfterValidator(check_range)] | None = None
+    """[lowest, highest], both included."""
+    choice: _Values | None = None
+    """Values to draw from."""
+    grid: _Values | None = None
+    """Values that are each tried, in every combination with the other grids."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise ValueError(f"exactly one of {', '.join(type(self).model_fields)}, as in {{choice: [1, 2]}}")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next(name for name in type(self).model_fields if getattr(self, name) is not None)
+
+    @property
+    def values(self) -> list[Any]:
+        return getattr(self, self.kind)
+
+
+class TuneSection(Section):
+    space: dict[str, Dimension] = Field(default_factory=dict)
+    """Dotted job keys, each with one of `uniform`, `log_uniform`, `integer`, `choice` and `grid`."""
+    trials: Count | None = None
+    """How many, with the job as written. By default one more than a grid has points, and at least 12 with draws."""
+    time_budget: Duration | None = None
+    """Stop the search after this long, over all its starts."""
+    concurrency: Count | None = None
+    """The most trials at once; by default as many as the cluster holds."""
+    metric: Text | None = None
+    """A validation metric; by default the task's headline."""
+    mode: Literal["min", "max"] | None = None
+    """Which end of the metric is better; by default the headline's."""
+    search: Literal["random", "optuna"] = "random"
+    """What proposes the values. Grids need `random`."""
+    scheduler: Literal["asha", "median"] | None = "asha"
+    """What stops poor trials early; none runs each to its end."""
+    grace: Count = 1
+    """The first validation at which a trial may be stopped."""
+    reduction_factor: Annotated[int, Field(ge=2)] = 3
+    """ASHA keeps one trial in this many, and looks again after this many times as many validations."""
+
+    @model_validator(mode="after")
+    def _check_search(self) -> Self:
+        if self.scheduler != "asha":
+            unused = ["reduction_factor"] + ([] if self.scheduler else ["grace"])
+            self.refuse_unused(*unused, because=f"when tune.scheduler is {self.scheduler or 'none'}")
+        for key, dimension in self.space.items():
+            if key.partition(".")[0] in ("name", "task", "run", "tune") or not all(key.split(".")):
+                raise key_error(f"space.{key}", "cannot be searched; name a key that changes what the job learns")
+            if dimension.grid and self.search == "optuna":
+                raise key_error(f"space.{key}", "is a grid, which Optuna does not take; use choice")
+        return self
 
 
 def is_passed_over(name: str) -> bool:
@@ -45,7 +210,7 @@ class DataSection(Section):
 
 class ModelSection(Section):
     init_from: Text | None = None
-    """A run folder, a weights file or a PyTorch state dict to start from."""
+    """For fine-tuning: a run folder, a weights file or a PyTorch state dict to start from."""
 
 
 class FactorySection(Section):
@@ -76,11 +241,11 @@ class TrainSection(Section):
     batch_size: Count
     """Images or rays in one update, over all workers."""
     micro_batch_size: Count | None = None
-    """Samples in one forward pass. It divides `batch_size`; by default up to 4 images or 1,024 rays."""
+    """Samples in one forward pass, for gradient accumulation. By default up to 4 images or 1,024 rays."""
     validate_every: Count | None = None
     """Steps between validations; by default each epoch. The last step is always validated."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Of the forward pass in training; scoring is in fp32. `auto` is settled at the first start."""
+    """Mixed precision (AMP) in training; scoring is in fp32. `auto` is settled at the first start."""
     exact: bool = False
     """Add gradients in a fixed order, for the same bits on any number of workers."""
     compile: bool = False
@@ -90,7 +255,7 @@ class TrainSection(Section):
     clip_norm: Positive | None = None
     """Scale the gradient down to this norm."""
     ema: Fraction | None = None
-    """Decay of a moving average of the weights, which is then what is validated and saved."""
+    """Decay of an exponential moving average (EMA) of the weights, which is then what is validated and saved."""
     early_stopping: Count | None = None
     """Stop after this many validations in a row without a better headline score."""
 
@@ -100,12 +265,9 @@ class TrainSection(Section):
             raise key_error("steps", f"is {self.steps} and train.epochs is {self.epochs}; keep one of them")
         if not self.epochs and not self.steps:
             raise key_error("steps", "is missing; set it or train.epochs")
-        if self.micro_batch_size and self.batch_size % self.micro_batch_size:
-            raise key_error(
-                "micro_batch_size",
-                f"is {self.micro_batch_size}, which does not divide train.batch_size ({self.batch_size}); "
-                f"try {largest_divisor(self.batch_size, self.micro_batch_size)}",
-            )
+        if (size := self.micro_batch_size) and self.batch_size % size:
+            problem = f"is {size}, which does not divide train.batch_size ({self.batch_size})"
+            raise key_error("micro_batch_size", f"{problem}; try {largest_divisor(self.batch_size, size)}")
         return self
 
 
@@ -142,12 +304,19 @@ class RunSection(Section):
     """Where the history goes, besides the run folder's Parquet files."""
 
     @property
+    def local_cpus(self) -> int:
+        """`cpus`, for work in the calling process."""
+        return local_cores() if self.cpus == "auto" else self.cpus
+
+    @property
     def worker_range(self) -> tuple[int, int]:
         workers = self.workers
         return (workers, workers) if isinstance(workers, int) else (workers[0], workers[1])
 
 
 class Job(Section):
+    """A checked job file. A task subclasses it with sections of its own."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "optimizer": {"name": "adamw"},
         "schedule": {"name": "cosine"},
@@ -179,6 +348,14 @@ class Job(Section):
     def trained_groups(self) -> tuple[str, ...]:
         """Names of the parameter groups that this job updates."""
         return ("all",)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these dotted keys changed. The values are not checked again."""
+        changed = self.model_copy(deep=True)
+        for key, value in values.items():
+            *sections, leaf = key.split(".")
+            setattr(reduce(getattr, sections, changed), leaf, value)
+        return changed
 
     def call_factory(self, key: str) -> Any:
         """What the user's function under this dotted key makes of the job."""
@@ -212,3 +389,7 @@ class Job(Section):
 
 def largest_divisor(number: int, at_most: int) -> int:
     return next(size for size in range(min(number, at_most), 0, -1) if number % size == 0)
+
+
+def local_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

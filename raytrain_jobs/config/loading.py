@@ -1,27 +1,42 @@
 """Reads a job file, applies `key=value` overrides and the task's defaults, and checks the result."""
 
 import copy
+import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
-from raytrain_jobs.config.job import Job
-from raytrain_jobs.config.messages import explain
+from raytrain_jobs.config.job import Dimension, Job
 from raytrain_jobs.config.own_code import find_own_code
-from raytrain_jobs.config.text import read_text
-from raytrain_jobs.config.yaml import MOST_BYTES, parse_yaml
+from raytrain_jobs.config.section import Section, alternatives, is_section
+from raytrain_jobs.config.text_files import MOST_BYTES, parse_yaml, read_text
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.run_files import JOB_FILE, SEARCH_FILE, STATUS_FILE
 
 JobT = TypeVar("JobT", bound=Job)
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
-
 _LENGTH_KEYS = {"epochs", "steps"}
 # Their overrides are never read as YAML: `name=007` and `data.root=a #1` mean what they say.
 _TEXT_KEYS = {"name", "data.root", "data.group_by", "model.init_from", "run.storage"}
+_CREDENTIALS = re.compile(
+    r"(?i)://[^/@\s]*@|://[^/:\s]+:[^\d\s/][^@\s]*@|[?&][\w-]*(secret|token|key|signature|password)\w*="
+)
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "string_unicode": "UTF-8 text; rename the file or folder",
+    "string_too_short": "some text",
+    "list_type": "a list such as [a, b]",
+    **dict.fromkeys(("dict_type", "model_type", "model_attributes_type"), "a section of keys"),
+}
 
 
 def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -35,7 +50,7 @@ def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]
         if not isinstance(values, dict):
             raise InputError(f"{path} is not a job file; it needs keys such as `task:` and `data:`.")
         values.setdefault("name", path.stem)
-        if path.name == "job.yaml" and any(path.with_name(name).is_file() for name in ("run.json", "search.json")):
+        if path.name == JOB_FILE and any(path.with_name(name).is_file() for name in (STATUS_FILE, SEARCH_FILE)):
             values["name"] = path.absolute().parent.name  # a run's own job file, wherever the folder has moved
             set_value(values, "run.storage", str(path.absolute().parent.parent))
         folders.insert(0, path.absolute().parent)
@@ -103,9 +118,77 @@ def _absolute(key: str, path: str, base: Path | None) -> str:
 
 
 def has_credentials(text: str) -> bool:
-    text = text.replace("gs://anonymous@", "gs://")  # Arrow's form for a public bucket
-    return bool(
-        re.search(
-            r"://[^/@\s]*@|://[^/:\s]+:[^\d\s/][^@\s]*@|[?&][\w-]*(secret|token|key|signature|password)\w*=", text, re.I
-        )
-    )
+    return bool(_CREDENTIALS.search(text.replace("gs://anonymous@", "gs://")))  # Arrow's form for a public bucket
+
+
+def explain(error: ValidationError, job_type: type[Section], values: dict[str, Any]) -> str:
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for detail in error.errors():
+        by_key.setdefault(_dotted_key(detail, values), []).append(detail)
+    known = list(dict.fromkeys(dotted_keys(job_type)))
+    searched = {key.rpartition(".")[0] for key in by_key if key.startswith("tune.space.")}
+    known += [f"{key}.{kind}" for key in searched for kind in Dimension.model_fields]
+    # A union also complains about a whole list in which one item is wrong.
+    deepest = [key for key in by_key if not any(other.startswith(f"{key}[") for other in by_key)]
+    return "\n".join(_sentence(key, by_key[key], known) for key in deepest)
+
+
+def dotted_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in filter(is_section, alternatives(field.annotation)):
+            yield from dotted_keys(kind, f"{prefix}{name}.")
+
+
+def _dotted_key(detail: ErrorDetails, values: Any) -> str:
+    """Follows the error's location through the input, leaving out pydantic's names of union members."""
+    key, location = "", detail["loc"]
+    for position, part in enumerate(location, start=1):
+        is_last = position == len(location)
+        if isinstance(values, list) and isinstance(part, int):
+            key, values = f"{key}[{part}]", values[part]
+        elif isinstance(values, dict) and part in values and (is_last or part != values.get("name")):
+            key, values = f"{key}.{part}", values[part]
+        elif is_last and detail["type"] == "missing":
+            key = f"{key}.{part}"
+    if detail["type"] == "key":
+        key = f"{key}.{detail['ctx']['key']}"
+    return key.lstrip(".")
+
+
+def _sentence(key: str, details: list[ErrorDetails], known: list[str]) -> str:
+    first = details[0]
+    value = reprlib.repr(first["input"])
+    match first["type"]:
+        case "key":
+            return f"{key} {first['msg']}."
+        case "missing":
+            return f"{key} is missing; add it to the job file, or pass {key}=VALUE."
+        case "extra_forbidden" | "invalid_key":
+            return _unknown_key(key, value, known)
+        case "union_tag_invalid":
+            return f"{key}.name is {first['ctx']['tag']!r}; use one of {first['ctx']['expected_tags']}."
+        case "union_tag_not_found":
+            return f"{key}.name is missing; add it to the job file."
+    return f"{key} is {value}, but must be {' or '.join(dict.fromkeys(map(_expected, details)))}."
+
+
+def _expected(detail: ErrorDetails) -> str:
+    if detail["type"] in _EXPECTED:
+        return _EXPECTED[detail["type"]]
+    message = re.sub(r"^(Input should be|Value error,) | after validation.*", "", detail["msg"])
+    return message.replace("List should have", "a list of")
+
+
+def _unknown_key(key: str, value: str, known: list[str]) -> str:
+    section, _, leaf = key.rpartition(".")
+    if key in known:
+        fix = f"remove it, or replace the whole section with '{section}={{name: ...}}'"
+        return f"{key} is {value}, but does not apply to this {section}.name; {fix}."
+    siblings = {name.rpartition(".")[2]: name for name in known if name.rpartition(".")[0] == section}
+    guesses = [name for name in known if name.rpartition(".")[2] == leaf]
+    guesses += [siblings[name] for name in difflib.get_close_matches(leaf.lower(), siblings)]
+    if leaf == "learning_rate":
+        guesses = ["optimizer.lr"]
+    fix = f"did you mean {guesses[0]}?" if guesses else f"use one of {', '.join(siblings)}."
+    return f"{key} (set to {value}) is not a job key; {fix}"

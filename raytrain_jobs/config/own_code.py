@@ -20,10 +20,8 @@ def references(values: Mapping[str, Any]) -> dict[str, str]:
     found = {key: flat.get(key) for key in CODE_KEYS}
     for key, kind in product(CODE_KEYS, ("choice", "grid")):
         choices = flat.get(f"tune.space.{key}.{kind}")
-        found |= {
-            f"tune.space.{key}[{place}]": name
-            for place, name in enumerate(choices if isinstance(choices, list) else [])
-        }
+        for place, name in enumerate(choices if isinstance(choices, list) else []):
+            found[f"tune.space.{key}[{place}]"] = name
     return {key: name for key, name in found.items() if isinstance(name, str) and ":" in name}
 
 
@@ -33,9 +31,7 @@ def find_own_code(values: Mapping[str, Any], folders: list[Path]) -> list[str] |
     if not isinstance(given, list):
         return None
     tops = {str(name).partition(":")[0].partition(".")[0] for name in references(values).values()}
-    holders = [
-        folder for folder in folders for top in tops if (folder / top).is_dir() or (folder / f"{top}.py").exists()
-    ]
+    holders = [at for at in folders for top in tops if (at / top).is_dir() or (at / f"{top}.py").exists()]
     return list(dict.fromkeys(os.path.abspath(str(folder)) for folder in [*holders, *given]))  # noqa: PTH100
 
 

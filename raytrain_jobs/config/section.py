@@ -30,7 +30,7 @@ def alternatives(annotation: Any) -> Iterator[Any]:
             yield from alternatives(member)
 
 
-def _as_meant(value: Any, allowed: set[Any]) -> Any:
+def _as_meant(value: object, allowed: set[object]) -> object:
     """Reads the spellings that YAML leaves as text, where the key's type leaves no doubt."""
     if isinstance(value, float) and value.is_integer() and int in allowed and float not in allowed:
         return int(value)
@@ -47,11 +47,13 @@ def _as_meant(value: Any, allowed: set[Any]) -> Any:
 
 
 class Section(BaseModel):
+    """A part of a job file: strictly typed, and closed to unknown keys. A field's docstring is its help text."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _read_spellings(cls, values: Any) -> Any:
+    def _read_spellings(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
         read = dict(values)
@@ -70,7 +72,7 @@ class Section(BaseModel):
                 raise key_error(section + key, f"is {value!r}, but has no effect {because}; remove it")
 
 
-def is_section(kind: Any) -> bool:
+def is_section(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, Section)
 
 
@@ -86,13 +88,13 @@ def _check_duration(duration: str) -> str:
     return duration
 
 
-def check_range(bounds: list[Any]) -> list[Any]:
+def check_range(bounds: list[float]) -> list[float]:
     if len(bounds) != 2 or bounds[0] > bounds[1]:
         raise ValueError("a pair [lowest, highest]")
     return bounds
 
 
-def _number_as_text(value: Any) -> Any:
+def _number_as_text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 

@@ -3,61 +3,55 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.engine.best import is_same_score
+from raytrain_jobs.engine.callbacks import WINDOW_STEPS, Callback, RunLogger, is_same_score
 from raytrain_jobs.engine.evaluation import Validation, checksum, gather_totals, validate
-from raytrain_jobs.engine.events import Notice, Saved, Started
-from raytrain_jobs.engine.hardware import deterministic_kernels, fast_gpu_kernels, kept_memory, torch_threads
-from raytrain_jobs.engine.journal import WINDOW_STEPS, Journal
-from raytrain_jobs.engine.loader import load_micro_batches
-from raytrain_jobs.engine.norm import start_training_mode
-from raytrain_jobs.engine.opening import require_same_samples
-from raytrain_jobs.engine.plan import Plan
-from raytrain_jobs.engine.schedules import learning_rate
-from raytrain_jobs.engine.seeding import Purpose, restored_generators, seed_generators
-from raytrain_jobs.engine.startup import settle_hardware, starting_state
-from raytrain_jobs.engine.step import Signals, Stepper
-from raytrain_jobs.engine.task import Batch, Task, with_losses
-from raytrain_jobs.engine.worker import Worker
+from raytrain_jobs.engine.optimizers import learning_rate
+from raytrain_jobs.engine.run_setup import require_same_samples, settle_hardware, starting_state
+from raytrain_jobs.engine.sampling import Plan, Purpose, load_micro_batches, restored_generators, seed_generators
+from raytrain_jobs.engine.step import Signals, Stepper, start_training_mode
+from raytrain_jobs.engine.task import Batch, TaskParts, with_losses
+from raytrain_jobs.engine.worker import Worker, deterministic_kernels, fast_gpu_kernels, torch_threads
 from raytrain_jobs.errors import RunError, name_some
-from raytrain_jobs.storage.checkpoints import new_checkpoint_name, prune_checkpoints, write_checkpoint
+from raytrain_jobs.events import Notice, Saved, Started
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.status import Scores
+from raytrain_jobs.storage.records import Scores, State
+from raytrain_jobs.storage.weights import new_checkpoint_name, prune_checkpoints, write_checkpoint
 
 MAX_FAULTS_IN_A_ROW = 10
 _PREEMPTION_POLL_SECONDS = 2.0
 _ANEW = " (a changed job needs --fresh or another name)."
 
 
-def train(task: Task, worker: Worker, run: RunFolder) -> None:
+def train(task: TaskParts, worker: Worker, run: RunFolder, callbacks: Sequence[Callback] = ()) -> None:
     """Trains a resolved job in a run folder that `open_run` has prepared."""
     require_same_samples(task, run)
     with ExitStack() as stack:
         stack.enter_context(restored_generators(worker.device))
-        stack.enter_context(torch_threads(settle_hardware(task, worker, run)))
-        if worker.device.type == "cpu":
-            stack.enter_context(kept_memory())
+        task, threads = settle_hardware(task, worker, run)
+        stack.enter_context(torch_threads(threads))
         if task.job.train.exact:
             stack.enter_context(deterministic_kernels(lambda text: worker.emit(Notice(text))))
-        loop = _Loop(task, worker, run)
-        if loop.journal:
-            stack.enter_context(closing(loop.journal.history))
+        loop = _Loop(task, worker, run, callbacks)
+        if loop.logger:
+            stack.enter_context(closing(loop.logger.history))
         batches = load_micro_batches(task, loop.plan, worker, loop.progress.step)
         loop.run(stack.enter_context(closing(batches)))
 
 
 class _Loop:
-    def __init__(self, task: Task, worker: Worker, folder: RunFolder) -> None:
+    def __init__(self, task: TaskParts, worker: Worker, folder: RunFolder, callbacks: Sequence[Callback]) -> None:
         self.task, self.job, self.worker, self.folder = task, task.job, worker, folder
         self.plan = Plan.of(task)
         self.state = starting_state(task, worker, folder)
         self.progress = self.state.progress
         self.stepper = Stepper(task, self.state, worker)
-        self.journal = Journal(task, self.plan, self.state, worker, folder) if worker.rank == 0 else None
+        self.logger = RunLogger(task, self.plan, self.state, worker, folder) if worker.rank == 0 else None
+        self.callbacks = [self.logger, *callbacks] if self.logger else callbacks
         self.saved_at = self.asked_at = time.monotonic()
 
     @property
@@ -69,10 +63,8 @@ class _Loop:
         return (self.took_last_step or self.progress.stopped_early) and not self.progress.validation_due
 
     def run(self, batches: Iterator[Batch]) -> None:
-        worker, plan, job = self.worker, self.plan, self.job
-        worker.emit(
-            Started(self.progress.step, plan.total_steps, worker.world_size, worker.device.type, job.train.precision)
-        )
+        worker, steps = self.worker, (self.progress.step, self.plan.total_steps)
+        worker.emit(Started(*steps, worker.world_size, worker.device.type, self.job.train.precision))
         stopped = False
         while not (self.finished or stopped):
             signals = Signals() if self.progress.validation_due else self.step(batches)
@@ -89,7 +81,7 @@ class _Loop:
         self.worker.mark(f"preparing step {step + 1}")
         before = {parameter: parameter.requires_grad for parameter in model.parameters()}
         seed_generators(self.job.seed, Purpose.ADAPT, step, device=self.worker.device)
-        self.task.adapt(model, step)
+        self.task.training.adapt(model, step)
         is_replaced = list(map(id, before)) != list(map(id, model.parameters()))
         if is_replaced or any(parameter.requires_grad != was for parameter, was in before.items()):
             del self.stepper  # its DDP hooks must leave the parameters that stay
@@ -99,6 +91,8 @@ class _Loop:
             self.stepper = Stepper(self.task, self.state, self.worker)
 
     def step(self, batches: Iterator[Batch]) -> Signals:
+        for callback in self.callbacks:
+            callback.before_step(self.progress.step, self.worker)
         self.adapt_model()
         progress, started = self.progress, time.perf_counter()
         lr = learning_rate(self.plan, progress.step)
@@ -117,8 +111,8 @@ class _Loop:
         progress.step += 1
         ends_interval = progress.step % self.job.run.log_every == 0 or self.took_last_step
         means = progress.interval_losses.take() if ends_interval else None
-        if self.journal:
-            self.journal.stepped(outcome, lr, time.perf_counter() - started, means)
+        for callback in self.callbacks:
+            callback.after_step(outcome, lr, time.perf_counter() - started, means)
         if progress.step % self.plan.steps_per_epoch == 0:
             self.end_epoch()
         every = self.job.train.validate_every or self.plan.steps_per_epoch
@@ -126,17 +120,15 @@ class _Loop:
         return outcome.signals
 
     def decide(self) -> Signals:
-        now, every = time.monotonic(), self.job.run.checkpoint_every
-        save = (
-            (self.progress.step + 1) % every == 0 if isinstance(every, int) else now - self.saved_at >= seconds(every)
-        )
+        now, every, step = time.monotonic(), self.job.run.checkpoint_every, self.progress.step + 1
+        save = step % every == 0 if isinstance(every, int) else now - self.saved_at >= seconds(every)
         ask = now - self.asked_at >= _PREEMPTION_POLL_SECONDS
         if ask:
             self.asked_at = now
         return Signals(save, self.worker.should_stop(), ask)
 
     def count_fault(self, micro_batches: list[int]) -> None:
-        step, names = self.progress.step, self.task.training_samples().names
+        step, names = self.progress.step, self.task.data.training_samples().names
         suspects = [names[index] for number in micro_batches for index in self.plan.indices(step, number)]
         fault = f"a non-finite loss or gradient at step {step + 1}, from among {name_some(suspects, 8)}"
         self.progress.faults_in_a_row += 1
@@ -150,13 +142,13 @@ class _Loop:
     def end_epoch(self) -> None:
         totals, self.state.epoch_totals = gather_totals(self.state.epoch_totals, self.worker), {}
         losses = self.progress.epoch_losses.take()
-        if self.journal and totals:
-            metrics = self.task.summarise(totals).metrics
-            self.journal.history.add(self.progress.step, "train_epoch", with_losses(metrics, losses))
+        if self.logger and totals:
+            metrics = self.task.training.summarise(totals).metrics
+            self.logger.history.add(self.progress.step, "train_epoch", with_losses(metrics, losses))
 
     def validate(self) -> bool:
         """Returns False if a request to stop cut it short."""
-        progress, headline, patience = self.progress, self.task.headline, self.job.train.early_stopping
+        progress, headline, patience = self.progress, self.task.training.headline, self.job.train.early_stopping
         result = validate(self.task, self.state.scored_model, self.worker)
         start_training_mode(self.state.model)
         if result is None or not self.bring_best_up_to_date(result):
@@ -169,21 +161,21 @@ class _Loop:
         else:
             progress.validations_since_best += 1
         progress.stopped_early = bool(patience and progress.validations_since_best >= patience)
-        if self.journal:
-            self.journal.validated(result)
+        for callback in self.callbacks:
+            callback.after_validation(result)
         return True
 
     def bring_best_up_to_date(self, newest: Validation) -> bool:
         """After labels have been corrected, a score from the old ones must not stand against the new."""
-        progress, best = self.progress, self.journal.best if self.journal else None
+        progress, best = self.progress, self.logger.best if self.logger else None
         stale = self.worker.from_rank_zero(best.to_score_again(newest) if best else None)
         has_changed = progress.validated_data not in (None, checksum(newest.checksums))
         if stale:
-            model = self.task.build_model(first_start=False)
+            model = self.task.training.build_model(first_start=False)
             model.load_state_dict(stale.tensors)
             if (again := validate(self.task, model.to(self.worker.device), self.worker)) is None:
                 return False
-            name = self.task.headline.name
+            name = self.task.training.headline.name
             has_changed |= not is_same_score(stale.scores.metrics.get(name, math.nan), again.summary.metrics[name])
             if best:
                 best.scored_again(stale, again)
@@ -197,27 +189,25 @@ class _Loop:
         name = self.worker.from_rank_zero(new_checkpoint_name(self.progress.step))
         self.worker.mark(f"saving step {self.progress.step}")
         if overflowed := self.state.overflowed():
-            raise RunError(
-                f"The weights overflowed by step {self.progress.step} ({name_some(overflowed, 3)}), and are not saved; "
-                f"lower optimizer.lr{_ANEW}"
-            )
+            problem = f"The weights overflowed by step {self.progress.step} ({name_some(overflowed, 3)})"
+            raise RunError(f"{problem}, and are not saved; lower optimizer.lr{_ANEW}")
         with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
-            if self.journal:
-                self.journal.history.flush()
-                self.journal.write_last_weights()
+            if self.logger:
+                self.logger.history.flush()
+                self.logger.write_last_weights()
                 write_checkpoint(self.state.snapshot(totals), Path(staging))
-            self.worker.report(self.reported_metrics(), name, Path(staging) if self.journal else None)
+            self.worker.report(self.reported_metrics(), name, Path(staging) if self.logger else None)
         self.saved_at = time.monotonic()
         self.record("running")
         self.worker.emit(Saved(self.progress.step, self.progress.step - self.progress.validation_due))
-        if self.journal and self.worker.manages_checkpoints and not self.progress.faults_in_a_row:
+        if self.logger and self.worker.manages_checkpoints and not self.progress.faults_in_a_row:
             prune_checkpoints(self.folder, self.job.run.keep_checkpoints)
 
     def reported_metrics(self) -> dict[str, float]:
         last = self.progress.last
         return {**(last.metrics if last and last.step == self.progress.step else {}), "step": self.progress.step}
 
-    def record(self, state: str) -> None:
-        if self.journal:
-            self.journal.history.flush()
-            self.journal.write_status(state)
+    def record(self, state: State) -> None:
+        if self.logger:
+            self.logger.history.flush()
+            self.logger.write_status(state)

@@ -1,35 +1,36 @@
-"""Builds the optimiser, and moves its state in and out of checkpoints by parameter name."""
+"""The optimiser, its state by parameter name, and the learning-rate schedule."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from raytrain_jobs.config.optimization import OptimizerSection, Sgd
+from raytrain_jobs.config import job as kinds
+from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.errors import InputError
 
 
-def build_optimizer(config: OptimizerSection, groups: dict[str, Iterable[nn.Parameter]]) -> Optimizer:
+def build_optimizer(config: kinds.OptimizerSection, groups: dict[str, Iterable[nn.Parameter]]) -> Optimizer:
+    """One torch parameter group for each named group that has something to train."""
     trained = {name: [p for p in parameters if p.requires_grad] for name, parameters in groups.items()}
-    param_groups = [
+    by_rate = [
         {"params": parameters, "lr_ratio": config.group_lr.get(name, config.lr) / config.lr}
         for name, parameters in trained.items()
         if parameters
     ]
-    if not param_groups:
+    if not by_rate:
         raise InputError("The model has no parameter to train; leave at least one with requires_grad.")
-    if isinstance(config, Sgd):
+    if isinstance(config, kinds.Sgd):
         nesterov = config.nesterov and config.momentum > 0
         # Not fused: that kernel fails when only some parameters have momentum, as after a model has grown.
-        return torch.optim.SGD(
-            param_groups, config.lr, config.momentum, weight_decay=config.weight_decay, nesterov=nesterov
-        )
+        return torch.optim.SGD(by_rate, config.lr, config.momentum, weight_decay=config.weight_decay, nesterov=nesterov)
     betas = (config.betas[0], config.betas[1])
     if config.name == "radam":
-        return torch.optim.RAdam(param_groups, config.lr, betas, config.eps, config.weight_decay)
+        return torch.optim.RAdam(by_rate, config.lr, betas, config.eps, config.weight_decay)
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
-    return kind(param_groups, config.lr, betas, config.eps, config.weight_decay, fused=True)
+    return kind(by_rate, config.lr, betas, config.eps, config.weight_decay, fused=True)
 
 
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
@@ -60,3 +61,40 @@ def load_optimizer_tensors(optimizer: Optimizer, model: nn.Module, tensors: dict
         else:  # fused kernels need the parameter's memory layout
             restored = torch.empty_like(parameter, requires_grad=False).copy_(value)
         optimizer.state[parameter][slot] = restored
+
+
+def learning_rate(plan: Plan, step: int) -> float:
+    """The rate of update `step`, counted from 0. It follows from the step alone, so there is no state to save."""
+    schedule = plan.job.schedule
+    unit = plan.steps_per_epoch if schedule.unit == "epoch" else 1
+    return scheduled_rate(schedule, plan.job.optimizer.lr, step // unit, math.ceil(plan.total_steps / unit))
+
+
+def scheduled_rate(schedule: kinds.ScheduleSection, lr: float, time: int, total: int) -> float:
+    if time < schedule.warmup:
+        target = scheduled_rate(schedule, lr, schedule.warmup, total)
+        return schedule.warmup_lr + (target - schedule.warmup_lr) * time / schedule.warmup
+    elapsed, span = time - schedule.warmup, max(1, total - schedule.warmup)
+    match schedule:
+        case kinds.Constant():
+            return lr
+        case kinds.Step():
+            return lr * schedule.gamma ** (time // schedule.every)
+        case kinds.MultiStep():
+            return lr * schedule.gamma ** sum(time >= milestone for milestone in schedule.milestones)
+        case kinds.Exponential():
+            return lr * schedule.gamma ** (elapsed / (schedule.every or span))
+        case kinds.Poly():
+            height = max(0.0, 1 - elapsed / span) ** schedule.power
+        case kinds.Cosine():
+            height = _half_cosine(min(1.0, elapsed / span))
+        case kinds.CosineRestarts():
+            period = schedule.period
+            while schedule.period_factor > 1 and elapsed >= period:
+                elapsed, period = elapsed - period, period * schedule.period_factor
+            height = _half_cosine(elapsed % period / period)
+    return schedule.min_lr + (lr - schedule.min_lr) * height
+
+
+def _half_cosine(position: float) -> float:
+    return (1 + math.cos(math.pi * position)) / 2

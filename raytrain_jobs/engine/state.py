@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from raytrain_jobs.engine.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
-from raytrain_jobs.engine.task import Task, Totals
-from raytrain_jobs.storage.checkpoints import Snapshot
-from raytrain_jobs.storage.status import Scores
+from raytrain_jobs.engine.task import TaskParts, Totals
+from raytrain_jobs.storage.records import Scores
+from raytrain_jobs.storage.weights import Snapshot
 
 
 class Means(BaseModel):
@@ -47,13 +47,15 @@ class Progress(BaseModel):
 
 
 class TrainState:
-    def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
+    """All that a checkpoint restores: model, EMA weights, optimiser, gradient scaler and progress."""
+
+    def __init__(self, task: TaskParts, model: nn.Module, device: torch.device) -> None:
         self._task, self._device = task, device
         self.model = model.to(device)
         self._infinite_as_built = {name for name, value in model.state_dict().items() if not value.isfinite().all()}
         """Such as an attention mask."""
         self.restart_average()
-        self.optimizer = build_optimizer(task.job.optimizer, task.parameter_groups(model))
+        self.optimizer = build_optimizer(task.job.optimizer, task.training.parameter_groups(model))
         self.scaler = torch.amp.GradScaler(device.type, enabled=task.job.train.precision == "fp16")
         self.progress = Progress()
         self.epoch_totals: Totals = {}
@@ -67,7 +69,7 @@ class TrainState:
     def rebuild_optimizer(self) -> None:
         """For the parameters that are trained now. Those that stayed keep their state."""
         old_state = self.optimizer.state
-        self.optimizer = build_optimizer(self._task.job.optimizer, self._task.parameter_groups(self.model))
+        self.optimizer = build_optimizer(self._task.job.optimizer, self._task.training.parameter_groups(self.model))
         self.optimizer.state.update({p: old_state[p] for p in self.model.parameters() if p in old_state})
 
     def restart_average(self) -> None:
@@ -79,10 +81,10 @@ class TrainState:
         }
 
     def update_average(self) -> None:
-        if self.average is None:
+        if self.average is None or (most := self._task.job.train.ema) is None:
             return
         # A short memory at first, so that the random start is soon forgotten.
-        decay = min(self._task.job.train.ema, (1 + self.progress.updates) / (10 + self.progress.updates))
+        decay = min(most, (1 + self.progress.updates) / (10 + self.progress.updates))
         current = self.model.state_dict()
         for name, averaged in self.average.state_dict().items():
             if name in self._further_names:  # tied weights move once
@@ -98,12 +100,8 @@ class TrainState:
     def overflowed(self) -> list[str]:
         """The tensors that training has made infinite or NaN."""
         trained = {name for name, parameter in self.model.named_parameters() if parameter.requires_grad}
-        return [
-            name
-            for name, value in self.model.state_dict().items()
-            if not value.isfinite().all()
-            and (name not in self._infinite_as_built or (name in trained and value.isnan().any()))
-        ]
+        odd = {name: value for name, value in self.model.state_dict().items() if not value.isfinite().all()}
+        return [n for n in odd if n not in self._infinite_as_built or (n in trained and odd[n].isnan().any())]
 
     def snapshot(self, epoch_totals: Totals) -> Snapshot:
         parts = {
@@ -140,7 +138,5 @@ class TrainState:
 
 def portable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Plain copies on the CPU, as safetensors needs them."""
-    return {
-        name: value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, value in tensors.items()
-    }
+    plain = torch.contiguous_format
+    return {name: value.detach().to("cpu", memory_format=plain, copy=True) for name, value in tensors.items()}

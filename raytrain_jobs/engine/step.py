@@ -1,26 +1,63 @@
-"""One update: micro-batches, one gradient exchange, one small vector and one host read."""
+"""One update: gradient accumulation over micro-batches, one gradient sync, one small all-reduce and one host sync."""
 
 import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
-from raytrain_jobs.engine.evaluation import add_totals
-from raytrain_jobs.engine.exchange import OrderedExchange, OverlappedExchange
-from raytrain_jobs.engine.hardware import AUTOCAST_TYPES
-from raytrain_jobs.engine.loader import to_device
-from raytrain_jobs.engine.norm import RunningStatistics, start_training_mode
+from raytrain_jobs.engine.evaluation import add_totals, require_sums
+from raytrain_jobs.engine.gradient_sync import DdpSync, OrderedSync
 from raytrain_jobs.engine.optimizers import optimized_parameters, set_learning_rate
-from raytrain_jobs.engine.plan import share
-from raytrain_jobs.engine.seeding import Purpose, seed_generators
+from raytrain_jobs.engine.sampling import Purpose, seed_generators, share, to_device
 from raytrain_jobs.engine.state import TrainState
-from raytrain_jobs.engine.tallies import require_sums
-from raytrain_jobs.engine.task import Batch, StepResult, Task, Totals
-from raytrain_jobs.engine.worker import Worker
+from raytrain_jobs.engine.task import Batch, StepResult, TaskParts, Totals
+from raytrain_jobs.engine.worker import AUTOCAST_TYPES, Worker
+
+
+def start_training_mode(model: nn.Module) -> None:
+    """`model.train()`, except that a norm layer whose parameters are frozen keeps its statistics too."""
+    model.train()
+    for layer in model.modules():
+        if isinstance(layer, _NormBase) and layer.affine and not layer.weight.requires_grad:
+            layer.eval()
+
+
+class RunningStatistics:
+    """Batch norm's. Every micro-batch starts from the step's statistics; the mean of their results is the update."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        norms = (layer for layer in model.modules() if isinstance(layer, _NormBase))
+        layers = [layer for layer in norms if layer.training and layer.track_running_stats]
+        self._buffers = [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
+        self._counters = [layer.get_buffer("num_batches_tracked") for layer in layers]
+        self._none = torch.zeros(0, device=device)
+        self._start = self._flat()
+        self._start_counts = [counter.clone() for counter in self._counters]
+
+    def take(self) -> Tensor:
+        """The statistics as one micro-batch left them. The model gets the step's own back."""
+        moved = self._flat()
+        self._write()
+        return moved
+
+    def commit(self, mean: Tensor) -> None:
+        self._start = mean
+        if self._counters:
+            torch._foreach_add_(self._start_counts, 1)
+        self._write()
+
+    def _flat(self) -> Tensor:
+        return torch.cat([self._none, *self._buffers])
+
+    def _write(self) -> None:
+        if self._buffers:
+            torch._foreach_copy_(self._buffers, self._start.split([len(buffer) for buffer in self._buffers]))
+            torch._foreach_copy_(self._counters, self._start_counts)
 
 
 class Signals(NamedTuple):
@@ -47,7 +84,7 @@ class StepOutcome:
 class _Objective(nn.Module):
     """The task's step as one module, so that DDP sees a single forward pass however the model is called."""
 
-    def __init__(self, task: Task, model: nn.Module, any_parameter: nn.Parameter) -> None:
+    def __init__(self, task: TaskParts, model: nn.Module, any_parameter: nn.Parameter) -> None:
         super().__init__()
         self.task, self.anchor = task, [any_parameter]
         self.model = torch.compile(model) if task.job.train.compile else model
@@ -55,22 +92,22 @@ class _Objective(nn.Module):
 
     def forward(self, batches: Iterator[Batch]) -> Tensor:
         # In an iterator, since DDP would copy the batch's containers and move `meta` to the device.
-        self.result = self.task.step(self.model, next(batches))
+        self.result = self.task.training.step(self.model, next(batches))
         loss = self.result.loss if self.result.reg_loss is None else self.result.loss + self.result.reg_loss
-        # A micro-batch that used no parameter must still join the exchange.
+        # A micro-batch that used no parameter must still join the gradient sync.
         return loss if loss.requires_grad else loss + 0 * self.anchor[0].sum()
 
 
 class Stepper:
     """Bound to the model's present parameters: build another when they are replaced."""
 
-    def __init__(self, task: Task, state: TrainState, worker: Worker) -> None:
+    def __init__(self, task: TaskParts, state: TrainState, worker: Worker) -> None:
         self._task, self._state, self._worker, self._job = task, state, worker, task.job
         start_training_mode(state.model)
         self._parameters = optimized_parameters(state.optimizer)
         self._objective = _Objective(task, state.model, self._parameters[-1])
-        kind = OrderedExchange if self._job.train.exact else OverlappedExchange
-        self._exchange = kind(self._objective, self._parameters, worker, self._job.micro_batches)
+        kind = OrderedSync if self._job.train.exact else DdpSync
+        self._sync = kind(self._objective, self._parameters, worker, self._job.micro_batches)
         self._statistics = RunningStatistics(state.model, worker.device)
         self._mine = share(self._job.micro_batches, worker.rank, worker.world_size)
 
@@ -85,11 +122,11 @@ class Stepper:
             data_seconds += time.perf_counter() - started
             result = self._forward_and_backward(batch, number)
             with torch.no_grad():
-                totals = add_totals(totals, tallied := self._task.tally(result.output, batch))
-                self._exchange.add(self._small_vector(result, number, signals))
+                totals = add_totals(totals, tallied := self._task.training.tally(result.output, batch))
+                self._sync.add(self._small_vector(result, number, signals))
 
         self._worker.mark(None)
-        summed = self._exchange.finish()
+        summed = self._sync.finish()
         self._worker.mark(f"updating the weights at step {state.progress.step + 1}")
         state.scaler.unscale_(state.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
@@ -119,17 +156,17 @@ class Stepper:
         self._worker.mark(f"computing step {step + 1}")
         seed_generators(self._job.seed, Purpose.FORWARD, step, number, device=device)
         dtype, is_last = AUTOCAST_TYPES[self._job.train.precision], number == self._mine[-1]
-        with self._exchange.micro_batch(is_last):
+        with self._sync.micro_batch(is_last):
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
-                loss = self._exchange.module(iter([batch]))
+                loss = self._sync.module(iter([batch]))
             if is_last:
                 self._worker.mark(None)  # DDP waits for the others inside the backward pass
-            self._state.scaler.scale(loss * self._exchange.loss_weight).backward()
+            self._state.scaler.scale(loss * self._sync.loss_weight).backward()
         return self._objective.result
 
     def _small_vector(self, result: StepResult, number: int, signals: Signals) -> Tensor:
         """[named losses, signals, a fault flag a micro-batch, running statistics]"""
-        named: dict[str, Any] = result.named_losses()
+        named = result.named_losses()
         losses = torch.stack([named[name].float().reshape(()) for name in sorted(named)])
         statistics = self._statistics.take()
         faults = losses.new_zeros(self._job.micro_batches)

@@ -1,11 +1,12 @@
 """The contract between a task and the loop. A task never mentions ranks, devices or precision."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -13,10 +14,9 @@ from torch.utils.data import default_collate
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import JobT
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.engine.findings import checking
-from raytrain_jobs.engine.memory import Remembered
+from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.data.validation import checking
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.data_paths import data_path
 
 T = TypeVar("T")
 Batch = dict[str, Any]
@@ -38,6 +38,8 @@ def with_losses(values: Mapping[str, T], losses: Mapping[str, T]) -> dict[str, T
 
 @dataclass(frozen=True)
 class Samples:
+    """A split of the data: a name for each sample, and how to load the one at an index."""
+
     names: Sequence[str]
     load: Callable[[int], Batch]
     """Loads one sample. The global generators of torch, NumPy and Python are seeded for it."""
@@ -45,6 +47,8 @@ class Samples:
 
 @dataclass
 class StepResult:
+    """What a forward pass gives: any `output` for `tally` and `preview`, and the scalar loss."""
+
     output: Any
     loss: Tensor
     loss_stats: dict[str, Tensor] = field(default_factory=dict)
@@ -72,6 +76,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Headline:
+    """The metric that picks the best weights and ranks a search's trials."""
+
     name: str
     higher_is_better: bool
 
@@ -83,22 +89,17 @@ Suggestions = dict[str, tuple[Any, str]]
 """For a new job file: a value and a comment, by dotted key."""
 
 
-class Task(ABC, Generic[JobT]):
-    """Building a task touches no data, so a resolved job and weights are enough to predict."""
+class TaskData(ABC, Generic[JobT]):
+    """A task's data: it reads, validates and describes it, and loads samples. Making one reads nothing.
 
-    job_type: ClassVar[type[Job]] = Job
-    headline: ClassVar[Headline]
-    pictures_every_scored_sample: ClassVar[bool] = False
-    """Otherwise `eval` draws only the worst."""
-    export_formats: ClassVar[tuple[str, ...]] = ()
+    What it caches must not depend on the keys that `resolved_job` fills in, since the resolved job's data shares it.
+    """
+
     settled_keys: ClassVar[tuple[str, ...]] = ()
-    """What `resolve` settles and `init` writes down."""
-    keys_from_data: tuple[str, ...] = ()
-    """The keys that `resolve` has filled in for this job."""
+    """The keys of the resolved job that `init` writes down."""
 
     def __init__(self, job: JobT) -> None:
         self.job = job
-        self.cache_bytes = job.run.cache_mb * 2**20
 
     @cached_property
     def root(self) -> Path:
@@ -108,13 +109,9 @@ class Task(ABC, Generic[JobT]):
             raise InputError(f"data.root is {root}, which is not a folder; point it at your data set.")
         return root
 
-    @cached_property
-    def own_loss(self) -> Callable[..., Any] | None:
-        """For a job with a `loss.factory` key."""
-        return self.job.call_factory("loss.factory") if self.job.loss.factory else None  # type: ignore[attr-defined]
-
-    def resolve(self) -> None:
-        """Checks the data quickly, and writes into the job what it leaves to the data, such as the classes."""
+    def resolved_job(self) -> JobT:
+        """Validates the data quickly, and returns a job with what this one leaves to it, such as the classes."""
+        return self.job
 
     @abstractmethod
     def training_samples(self) -> Samples:
@@ -124,20 +121,51 @@ class Task(ABC, Generic[JobT]):
     def scoring_samples(self, split: str) -> Samples:
         """A split as it is scored, one sample at a time."""
 
-    def label_checksums(self) -> dict[str, dict[str, int]]:
-        """By split and sample name, where `resolve` has read the labels anyway."""
-        return {}
-
-    def remembered(self, load: Callable[[int], T]) -> Callable[[int], T]:
-        """Keeps what `load` returns, within `run.cache_mb`."""
-        return Remembered(load, self.cache_bytes)
-
     @property
     def samples_per_micro_batch(self) -> int:
         return self.job.micro_batch_size
 
     def collate(self, samples: list[Batch]) -> Batch:
         return default_collate(samples)
+
+    def label_checksums(self) -> dict[str, dict[str, int]]:
+        """By split and sample name, where `resolved_job` has read the labels anyway."""
+        return {}
+
+    def check(self) -> None:
+        """Looks for the faults that take longer to find than `resolved_job` may."""
+        for samples in (self.scoring_samples("train"), self.scoring_samples("val")):
+            for index, name in enumerate(samples.names):
+                with checking(name):
+                    samples.load(index)
+
+    def statistics(self) -> list[dict[str, Any]]:
+        """A table about the labels of a resolved job."""
+        return []
+
+    def draw_sample(self, sample: Batch) -> Tensor | None:
+        """A picture, uint8 [3, H, W], of a training sample with its labels."""
+        return None
+
+    def suggest(self) -> Suggestions:
+        """A recipe that suits the data and this machine."""
+        return {}
+
+
+class TaskTraining(ABC, Generic[JobT]):
+    """A task's training: its model, step and metrics. `model` is whatever `build_model` returns."""
+
+    headline: ClassVar[Headline]
+    pictures_every_scored_sample: ClassVar[bool] = False
+    """Otherwise `eval` draws only the worst."""
+
+    def __init__(self, job: JobT, data: Any) -> None:
+        self.job, self.data = job, data
+
+    @cached_property
+    def own_loss(self) -> Callable[..., Any] | None:
+        """For a job with a `loss.factory` key."""
+        return self.job.call_factory("loss.factory") if self.job.loss.factory else None  # type: ignore[attr-defined]
 
     @abstractmethod
     def build_model(self, first_start: bool) -> nn.Module:
@@ -173,7 +201,8 @@ class Task(ABC, Generic[JobT]):
         """What a training or scoring batch adds to the metrics."""
 
     @abstractmethod
-    def summarise(self, totals: Totals) -> Summary: ...
+    def summarise(self, totals: Totals) -> Summary:
+        """The metrics, from the totals of any number of batches."""
 
     def score_sample(self, totals: Totals) -> dict[str, float]:
         """One sample's row of scores. It has the headline metric, if that is defined for the sample."""
@@ -183,28 +212,29 @@ class Task(ABC, Generic[JobT]):
         """A picture, uint8 [3, H, W], of a scoring sample's result."""
         return None
 
-    def export(self, model: Any, format: str, out: Path) -> Iterable[Path]:
-        """`format` is one of `export_formats`."""
-        raise NotImplementedError
 
-    def check(self) -> None:
-        """Looks for the faults that take longer to find than `resolve` may."""
-        for samples in (self.scoring_samples("train"), self.scoring_samples("val")):
-            for index, name in enumerate(samples.names):
-                with checking(name):
-                    samples.load(index)
+@dataclass(frozen=True)
+class TaskParts:
+    """A job with its task's data and training: all that the loop needs."""
 
-    def statistics(self) -> list[dict[str, Any]]:
-        """A table about the labels of a resolved job."""
-        return []
+    job: Job
+    data: TaskData
+    training: TaskTraining
+    keys_from_data: tuple[str, ...] = ()
+    """The keys that resolving has filled in."""
 
-    def draw_sample(self, sample: Batch) -> Tensor | None:
-        """A picture, uint8 [3, H, W], of a training sample with its labels."""
-        return None
+    def _with_job(self, job: Job) -> Self:
+        """For a job that reads the same files. What has been read is not read again."""
+        data = copy.copy(self.data)
+        data.job = job
+        return replace(self, job=job, data=data, training=type(self.training)(job, data))
 
-    def suggest(self) -> Suggestions:
-        """A recipe that suits the data and this machine."""
-        return {}
+    def resolved(self) -> Self:
+        """New parts, for the resolved job. These stay as they are."""
+        return self._with_job(self.data.resolved_job())
+
+    def with_precision(self, precision: str) -> Self:
+        return self._with_job(self.job.with_values({"train.precision": precision}))
 
 
 def named_loss(result: Any) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,20 +1,31 @@
-"""Charts as SVG. Every run ends with a report, for which matplotlib would take seconds and write to the home folder."""
+"""Charts as SVG, by pygal. Every run ends with a report, and matplotlib would take seconds and write to $HOME."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
 
 import numpy as np
+import pygal
 from markupsafe import Markup, escape
 from numpy.typing import ArrayLike
+from pygal.style import Style
 
-from raytrain_jobs.console.tables import printable
+from raytrain_jobs.config.section import flatten
+from raytrain_jobs.console.text import printable
+from raytrain_jobs.storage.records import Search
 
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 WIDTH, HEIGHT = 400, 230
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 14, 26, 38
 _MOST_POINTS = 300
+_SERIES = re.compile(r'<g class="series serie-(\d+)[^"]*">')
+_LOOK = {"width": WIDTH, "height": HEIGHT, "margin": 6, "spacing": 4, "show_legend": False, "js": [], "dots_size": 2.5}
+_STYLE = {"background": "#fff", "font_family": "sans-serif", "title_font_size": 12, "guide_stroke_color": "#d1d5db"}
 Point = tuple[float, float]
+Ticks = dict[float, str]
 
 
 @dataclass(frozen=True)
@@ -23,30 +34,7 @@ class Series:
     colour: str = COLOURS[0]
     name: str = ""
     joined: bool = True
-
-
-@dataclass(frozen=True)
-class _Axis:
-    place: Callable[[float], float]
-    ticks: list[tuple[float, str]]
-
-
-def _axis(values: Sequence[float], start: float, end: float, logarithmic: bool = False) -> _Axis:
-    scale: Callable[[float], float] = math.log10 if logarithmic else float
-    low, high = scale(min(values)), scale(max(values))
-    margin = (high - low) / 25 if high - low > 1e-9 * abs(high) else abs(high) / 10 or 1
-    low, high = low - margin, high + margin
-    unit = 10 ** math.floor(math.log10((high - low) / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.5)
-    ticks = [count * step for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    if logarithmic:
-        marks = (1,) if high - low > 2 else (1, 2, 5)
-        every = (mark * 10.0**power for power in range(math.floor(low), math.ceil(high) + 1) for mark in marks)
-        ticks = [tick for tick in every if low <= scale(tick) <= high] or [min(values), max(values)]
-        ticks = ticks[:: 1 + len(ticks) // 7]
-    return _Axis(
-        lambda value: start + (scale(value) - low) / (high - low) * (end - start), [(t, f"{t:.6g}") for t in ticks]
-    )
+    dashed: bool = False
 
 
 def thinned(points: ArrayLike) -> list[Point]:
@@ -57,65 +45,29 @@ def thinned(points: ArrayLike) -> list[Point]:
     return list(zip(xs[starts + sizes - 1].tolist(), (np.add.reduceat(ys, starts) / sizes).tolist(), strict=True))
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle", weight: str = "normal") -> str:
-    return (
-        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" font-weight="{weight}">{escape(printable(text))}</text>'
-    )
-
-
-def _line(*ends: float, colour: str, dashes: str = "none") -> str:
-    return '<path d="M{:.1f} {:.1f}L{:.1f} {:.1f}"'.format(*ends) + f' stroke="{colour}" stroke-dasharray="{dashes}"/>'
-
-
 def chart(
-    title: str,
-    series: Sequence[Series],
-    x_title: str = "step",
-    *,
-    marks: Sequence[float] = (),
-    log_x: bool = False,
-    categories: Sequence[str] = (),
-    diagonal: bool = False,
+    title: str, series: Sequence[Series], x_title: str = "step", marks: Sequence[float] = (), ticks: Ticks | None = None
 ) -> Markup:
-    """`marks` are dashed verticals. With `categories`, x counts them. Empty where there is no finite point."""
+    """`marks` are dashed verticals, and `ticks` label the x axis. Empty where there is no finite point."""
     drawn = [(one, points) for one in series if (points := [p for p in one.points if all(map(math.isfinite, p))])]
     if not drawn:
         return Markup()
     xs, ys = ([point[axis] for _, points in drawn for point in points] for axis in (0, 1))
-    if diagonal:
-        xs = ys = xs + ys
-    across = _axis([-0.5, len(categories) - 0.5] if categories else xs, _LEFT, WIDTH - _RIGHT, log_x and min(xs) > 0)
-    up, bottom = _axis(ys, HEIGHT - _BOTTOM, _TOP), HEIGHT - _BOTTOM
-    parts = [_text(_LEFT, 15, title, "start", "bold"), _text((_LEFT + WIDTH) / 2, HEIGHT - 5, x_title)]
-    for value, label in up.ticks:
-        parts += [_line(_LEFT, up.place(value), WIDTH - _RIGHT, up.place(value), colour="#e5e7eb")]
-        parts += [_text(_LEFT - 5, up.place(value) + 4, label, "end")]
-    labelled = [(number, name[: 50 // len(categories) + 1]) for number, name in enumerate(categories)] or across.ticks
-    parts += [_text(across.place(value), bottom + 15, label) for value, label in labelled]
-    parts += [_line(_LEFT, bottom, WIDTH - _RIGHT, bottom, colour="#9ca3af")]
-    for mark in (across.place(mark) for mark in marks):
-        parts += (
-            [_line(mark, _TOP, mark, bottom, colour="#dc2626", dashes="4 3")] if _LEFT <= mark <= WIDTH - _RIGHT else []
-        )
-    if diagonal:
-        ends = (place for value in (min(xs), max(xs)) for place in (across.place(value), up.place(value)))
-        parts += [_line(*ends, colour="#9ca3af", dashes="4 3")]
+    lines = [Series([(x, min(ys)), (x, max(ys))], "#dc2626", dashed=True) for x in marks if min(xs) <= x <= max(xs)]
+    drawn += [(line, list(line.points)) for line in lines]
+    style = Style(colors=[one.colour for one, _ in drawn], major_guide_stroke_color="#d1d5db", **_STYLE)
+    plot = pygal.XY(title=printable(title), x_title=printable(x_title), style=style, max_scale=6, **_LOOK)
+    plot.value_formatter = plot.x_value_formatter = "{:.6g}".format
+    plot.x_labels = ticks and [{"value": x, "label": printable(label)} for x, label in ticks.items()]
     for one, points in drawn:
-        places = [(across.place(x), up.place(y)) for x, y in (thinned(points) if one.joined else points)]
-        parts += [f'<g stroke="{one.colour}" fill="{one.colour}"><title>{escape(printable(one.name))}</title>']
-        if one.joined:
-            parts += [
-                '<polyline fill="none" stroke-width="1.5" points="'
-                + " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
-                + '"/>'
-            ]
-        if not one.joined or len(places) <= 20:
-            parts += [
-                f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{2 if one.joined else 3}" fill-opacity=".6"/>' for x, y in places
-            ]
-        parts += ["</g>"]
-    style = 'font-family="sans-serif" font-size="12" fill="#374151"'
-    return Markup(f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" {style}>{"".join(parts)}</svg>')
+        dots, stroke = not one.joined or (len(points) <= 20 and not one.dashed), {"width": 1.5}
+        options = {"stroke": one.joined, "stroke_style": stroke | ({"dasharray": "4 3"} if one.dashed else {})}
+        plot.add(printable(one.name), thinned(points) if one.joined else points, show_dots=dots, **options)
+    plot.uuid = f"{zlib.crc32(ascii((title, x_title, drawn)).encode()):08x}"  # so that a run gives the same page again
+    # pygal's tooltips need a script, and a report has none. A browser shows a <title> by itself.
+    svg = re.sub(r"(?s)<\?xml.*?>|<script.*?</script>|<!--.*?-->", "", plot.render(is_unicode=True))
+    names = [escape(printable(one.name)) for one, _ in drawn]
+    return Markup(_SERIES.sub(lambda group: f"{group[0]}<title>{names[int(group[1])]}</title>", svg))
 
 
 def sheet(charts: Sequence[Markup], columns: int = 2) -> bytes:
@@ -127,5 +79,29 @@ def sheet(charts: Sequence[Markup], columns: int = 2) -> bytes:
         for number, drawn in enumerate(charts)
     )
     top = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">'
-    top += '<rect width="100%" height="100%" fill="#fff"/>'
     return f"{top}{''.join(cells)}</svg>".encode()
+
+
+_OF_STATES = {"finished": COLOURS[0], "stopped": COLOURS[1]}
+
+
+def search_charts(search: Search, job: dict[str, Any]) -> list[Markup]:
+    """The trials' curves, and then their scores against each parameter."""
+    curves = [Series(trial.curve, colour, trial.name) for trial, colour in zip(search.trials, cycle(COLOURS))]
+    scored = [(trial, score) for trial in search.trials if (score := search.score(trial)) is not None]
+    charts, settings = [chart(f"{search.metric} of each trial", curves)], flatten(job)
+    for key in search.trials[0].params if search.trials else ():
+        values = [trial.params[key] for trial, _ in scored]
+        ticks: Ticks = {}
+        if not all(type(value) in (int, float) for value in values):
+            ticks = dict(enumerate(categories := sorted(set(map(str, values)))))
+            values = [categories.index(str(value)) for value in values]
+        elif settings.get(f"tune.space.{key}.log_uniform") and min(values, default=0) > 0:
+            values = list(map(math.log10, values))
+            ticks = {x: f"{10**x:.2g}" for x in np.linspace(min(values), max(values), 5).tolist()}
+        dots = [
+            Series([(value, score)], _OF_STATES.get(trial.state, COLOURS[-1]), trial.name, joined=False)
+            for (trial, score), value in zip(scored, values, strict=True)
+        ]
+        charts.append(chart(f"best {search.metric} (orange: stopped early)", dots, key, ticks=ticks or None))
+    return charts

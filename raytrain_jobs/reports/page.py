@@ -1,28 +1,102 @@
 """One self-contained HTML page for a run, a comparison of runs, or a search."""
 
+import base64
+import io
+from array import array
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import cycle
 from typing import Any
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
+from PIL import Image
 
 from raytrain_jobs.config.section import flatten
-from raytrain_jobs.config.yaml import dump_yaml
-from raytrain_jobs.console.tables import number, printable
-from raytrain_jobs.reports.charts import COLOURS, Series, chart
-from raytrain_jobs.reports.runs import Run
-from raytrain_jobs.reports.search import search_charts
+from raytrain_jobs.config.text_files import dump_yaml
+from raytrain_jobs.console.text import number, printable
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.reports.charts import COLOURS, Point, Series, chart, search_charts, sheet, thinned
+from raytrain_jobs.run_files import PLOT_FILE, PREVIEWS, REPORT_FILE
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.recipe import stored_values
-from raytrain_jobs.storage.search import SEARCH_FILE, read_search, trial_folder
-from raytrain_jobs.storage.status import STATUS_FILE
+from raytrain_jobs.storage.history import history_parts, latest_previews
+from raytrain_jobs.storage.lock import has_driver
+from raytrain_jobs.storage.records import Scores, Status, is_in_live_search, read_search, read_status, trial_folder
+from raytrain_jobs.storage.stored import stored_values
+from raytrain_jobs.storage.weights import best_scores, read_details
 
-REPORT_FILE = "report.html"
+_PICTURE_SIZE = (1400, 700)
 _SPEED = ("samples_per_second", "data_time", "step_time", "peak_memory_bytes")
 _NOT_DRAWN = ("total_samples", "loss_median", "blank_psnr", "baseline_mae", "baseline_rmse", "baseline_nae")
 _MOST_MATRIX_CLASSES = 30
+
+
+def true_state(folder: RunFolder, state: str) -> str:
+    """A killed driver cannot say so, but it no longer holds the lock."""
+    return state if state != "running" or has_driver(folder) or is_in_live_search(folder) else "interrupted"
+
+
+@dataclass
+class RunReader:
+    folder: RunFolder
+    label: str
+
+    @cached_property
+    def status(self) -> Status:
+        if not self.folder.is_run:
+            raise InputError(f"{self.folder.location} is not a run folder; give one, such as runs/NAME.")
+        return read_status(self.folder)
+
+    @cached_property
+    def state(self) -> str:
+        return true_state(self.folder, self.status.state)
+
+    @cached_property
+    def job(self) -> dict[str, Any]:
+        return stored_values(self.folder)
+
+    @cached_property
+    def curves(self) -> dict[tuple[str, str], list[Point]]:
+        """By split and name, with as many points as a chart shows."""
+        steps: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        values: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
+        for part in history_parts(self.folder):
+            lists = part.group_by(["split", "name"], use_threads=False).aggregate([("step", "list"), ("value", "list")])
+            for split, name, of_step, of_value in zip(*lists.columns, strict=True):
+                steps[split.as_py(), name.as_py()].frombytes(of_step.values.to_numpy().astype(float).tobytes())
+                values[split.as_py(), name.as_py()].frombytes(of_value.values.to_numpy().tobytes())
+        return {key: thinned(np.column_stack([steps[key], values[key]])) for key in steps}
+
+    @cached_property
+    def best(self) -> Scores | None:
+        return best_scores(self.folder, self.status.best)
+
+    @property
+    def best_score(self) -> float | None:
+        return self.best.metrics.get(self.status.headline or "") if self.best else None
+
+    @cached_property
+    def validation(self) -> dict[str, Any]:
+        return read_details(self.folder, self.best)
+
+    def worst_pictures(self) -> dict[str, str]:
+        return self._embedded(self.validation.get("worst", {}))
+
+    def previews(self) -> dict[str, str]:
+        return self._embedded({name.removeprefix(f"{PREVIEWS}/"): name for name in latest_previews(self.folder)})
+
+    def _embedded(self, files: dict[str, str]) -> dict[str, str]:
+        pictures = {}
+        for caption, name in files.items():
+            with suppress(OSError), Image.open(io.BytesIO(self.folder.read(name))) as image:  # a live run replaces them
+                image.thumbnail(_PICTURE_SIZE)
+                image.convert("RGB").save(content := io.BytesIO(), "JPEG", quality=88)
+                pictures[caption] = "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+        return pictures
 
 
 @cache
@@ -46,21 +120,20 @@ def render_page(folders: Sequence[RunFolder]) -> bytes:
     names = [folder.split()[1] for folder in folders]
     for folder, name in zip(folders, names, strict=True):
         label = name if names.count(name) == 1 else folder.root
-        if not folder.is_file(SEARCH_FILE):
-            runs.append(Run(folder, label))
+        if not folder.is_search:
+            runs.append(RunReader(folder, label))
             continue
         search = read_search(folder)
         plots += search_charts(search, stored_values(folder))[1:]
-        trials = (
-            Run(trial_folder(folder, t), t.name if len(folders) == 1 else f"{label}/{t.name}") for t in search.trials
-        )
-        runs += [run for run in trials if run.folder.is_file(STATUS_FILE)]
+        prefix = "" if len(folders) == 1 else f"{label}/"
+        trials = (RunReader(trial_folder(folder, trial), prefix + trial.name) for trial in search.trials)
+        runs += [run for run in trials if run.folder.is_run]
     content = _of_one(runs[0]) if len(runs) == 1 else _of_several(runs)
     return _template().render(title=", ".join(names), search_plots=plots, **content).encode()
 
 
-def _curve_sections(runs: list[Run], marks: Sequence[int] = ()) -> dict[str, list[Markup]]:
-    def draw(title: str, curves: list[Any]) -> Markup:
+def _curve_sections(runs: list[RunReader], marks: Sequence[int] = ()) -> dict[str, list[Markup]]:
+    def draw(title: str, curves: list[list[Point]]) -> Markup:
         coloured = zip(runs, curves, cycle(COLOURS))
         return chart(title, [Series(points, colour, run.label) for run, points, colour in coloured], marks=marks)
 
@@ -81,18 +154,18 @@ def _curve_sections(runs: list[Run], marks: Sequence[int] = ()) -> dict[str, lis
     return {title: drawn for title, charts in sections.items() if (drawn := list(filter(None, charts)))}
 
 
-def _of_one(run: Run) -> dict[str, Any]:
+def _of_one(run: RunReader) -> dict[str, Any]:
     restarts, details = [start.step for start in run.status.starts[1:]], run.validation
-    counts = [
-        (row["count"], row["predicted"]) for row in details.get("scores", []) if {"count", "predicted"} <= row.keys()
-    ]
+    scores = details.get("scores", [])
+    counts = [(row["count"], row["predicted"]) for row in scores if {"count", "predicted"} <= row.keys()]
+    diagonal = Series(sorted((count, count) for count, _ in counts), "#9ca3af", dashed=True)
     return {
         "run": run,
         "restarts": restarts,
         "sections": _curve_sections([run], restarts),
         "table": details.get("table"),
         "matrix": _matrix(details) if details.get("confusion") else None,
-        "scatter": chart("predicted count", [Series(counts, joined=False)], "true count", diagonal=True),
+        "scatter": chart("predicted count", [Series(counts, joined=False), diagonal], "true count"),
         "job": dump_yaml(run.job),
     }
 
@@ -102,14 +175,11 @@ def _matrix(details: dict[str, Any]) -> dict[str, Any]:
     confusion = details["confusion"]
     shown = sorted(sorted(range(len(confusion)), key=lambda index: -sum(confusion[index]))[:_MOST_MATRIX_CLASSES])
     rows = [[100 * confusion[row][column] / max(1, sum(confusion[row])) for column in shown] for row in shown]
-    return {
-        "names": [details["table"][index]["class"] for index in shown],
-        "rows": rows,
-        "left_out": len(confusion) - len(shown),
-    }
+    names = [details["table"][index]["class"] for index in shown]
+    return {"names": names, "rows": rows, "left_out": len(confusion) - len(shown)}
 
 
-def _of_several(runs: list[Run]) -> dict[str, Any]:
+def _of_several(runs: list[RunReader]) -> dict[str, Any]:
     jobs = [flatten(run.job) for run in runs]
     keys = dict.fromkeys(key for job in jobs for key in job if key != "name")
     differing = [key for key in keys if any(job.get(key) != jobs[0].get(key) for job in jobs)]
@@ -119,3 +189,8 @@ def _of_several(runs: list[Run]) -> dict[str, Any]:
         for run, job in zip(runs, jobs, strict=True)
     ]
     return {"rows": rows, "colours": COLOURS, "sections": _curve_sections(runs)}
+
+
+def write_search_report(folder: RunFolder) -> None:
+    folder.write(PLOT_FILE, sheet(list(filter(None, search_charts(read_search(folder), stored_values(folder))))))
+    write_report(folder)

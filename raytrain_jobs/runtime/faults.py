@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.errors import InputError, PassingError, RunError
+from raytrain_jobs.errors import InputError, RunError, TransientError
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NETWORK_DOWN = (errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN)
@@ -64,10 +64,8 @@ def describe(error: Exception) -> str:
 def memory_advice(job: Job) -> str:
     sizes = [key for key in job.inference_keys if key in ("model.window", "model.chunk")]
     in_validation = f", or {sizes[0]} if it happened in validation" if sizes else ""
-    return (
-        f"lower train.micro_batch_size (now {job.micro_batch_size}){in_validation}. "
-        "A run that already has a checkpoint then needs --fresh"
-    )
+    advice = f"lower train.micro_batch_size (now {job.micro_batch_size}){in_validation}"
+    return f"{advice}. A run that already has a checkpoint then needs --fresh"
 
 
 def explain_fault(error: Exception, job: Job) -> InputError | RunError:
@@ -77,8 +75,8 @@ def explain_fault(error: Exception, job: Job) -> InputError | RunError:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return RunError(f"Out of memory; {memory_advice(job)}.")
     if isinstance(error, OSError) and error.errno in _DISK_FULL:
-        return PassingError(
+        return TransientError(
             f"The disk is full ({error}). The previous checkpoint is whole: free some space in run.storage "
             "and the temporary folder, and run the same command again."
         )
-    return (PassingError if is_lost_machine(error) else RunError)(describe(error))
+    return (TransientError if is_lost_machine(error) else RunError)(describe(error))

@@ -2,18 +2,18 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from raytrain_jobs.config.job import RunSection
-from raytrain_jobs.engine.events import Event, Waiting
-from raytrain_jobs.engine.hardware import local_cores, local_device
+from raytrain_jobs.engine.callbacks import Callback
 from raytrain_jobs.engine.loop import train
-from raytrain_jobs.engine.task import Task
-from raytrain_jobs.engine.worker import Worker
+from raytrain_jobs.engine.task import TaskParts
+from raytrain_jobs.engine.worker import Worker, local_device
+from raytrain_jobs.events import Event, Waiting
+from raytrain_jobs.run_files import CHECKPOINTS
 from raytrain_jobs.runtime.faults import explain_fault, whole_traceback
-from raytrain_jobs.runtime.stopping import stop_on_signals
-from raytrain_jobs.storage.checkpoints import CHECKPOINTS
+from raytrain_jobs.runtime.process import stop_on_signals
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class InProcessWorker(Worker):
     def __init__(self, settings: RunSection, run: RunFolder, show: Callable[[Event], None], stop: threading.Event):
         self.device = local_device(settings.gpu)
-        self.cpus = local_cores() if settings.cpus == "auto" else settings.cpus
+        self.cpus = settings.local_cpus
         self._run, self._show, self._stop, self._start = run, show, stop, unique_stamp()
 
     def emit(self, event: Event) -> None:
@@ -37,10 +37,10 @@ class InProcessWorker(Worker):
         return self._stop.is_set()
 
 
-def train_in_process(task: Task, run: RunFolder, show: Callable[[Event], None]) -> None:
+def train_in_process(task: TaskParts, run: RunFolder, show: Callable[[Event], None], hooks: Sequence[Callback]) -> None:
     with stop_on_signals() as stop:
         try:
-            train(task, InProcessWorker(task.job.run, run, show, stop), run)
+            train(task, InProcessWorker(task.job.run, run, show, stop), run, hooks)
         except Exception as error:
             log.debug("The loop failed.\n%s", whole_traceback(error))
             explained = explain_fault(error, task.job)

@@ -9,8 +9,7 @@ import ray.data
 import torch
 
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.runtime.ray_driver import ray_errors_explained, ray_for
-from raytrain_jobs.runtime.ray_resources import scaling_config
+from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for, scaling_config
 
 _ITEMS_A_BLOCK = 16
 

@@ -15,9 +15,8 @@ import requests
 from ray.job_submission import JobSubmissionClient
 from ray.runtime_env import RuntimeEnv
 
-from raytrain_jobs.errors import InputError, RunError
-from raytrain_jobs.runtime.background import in_background
-from raytrain_jobs.runtime.ray_session import environment
+from raytrain_jobs.errors import InputError, RunError, explained
+from raytrain_jobs.runtime.process import environment, in_background
 
 log = logging.getLogger(__name__)
 _ANSWER_SECONDS = 15
@@ -32,13 +31,9 @@ class Ending(NamedTuple):
 
 def check_runtime_env(values: dict[str, Any]) -> None:
     for key in values.keys() - RuntimeEnv.known_fields:
-        raise InputError(
-            f"--runtime-env has {key}, which Ray does not know; use pip, env_vars, py_modules or the like."
-        )
-    try:
+        raise InputError(f"--runtime-env has {key}, which Ray does not know; use pip, env_vars or the like.")
+    with explained((TypeError, ValueError, ImportError), "--runtime-env is not valid", "correct it"):
         RuntimeEnv(**{key: value for key, value in values.items() if key != "py_modules"})
-    except (TypeError, ValueError, ImportError) as error:
-        raise InputError(f"--runtime-env is not valid ({error}); correct it.") from error
 
 
 def _authorisation() -> dict[str, str]:
@@ -63,17 +58,18 @@ class Jobs:
         try:
             answer = requests.get(f"{self._address}/api/version", headers=headers, timeout=_ANSWER_SECONDS)
             if answer.status_code in (401, 403):
-                problem = "refuses your token" if headers else "needs a token"
-                raise InputError(f"The cluster at {self._address} {problem}; set RAY_AUTH_TOKEN to the cluster's.")
+                raise self._token_error("refuses your token" if headers else "needs a token")
             version = str(answer.json()["ray_version"])
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"What answers at {self._address} is not Ray's job server; {fix}.") from error
         except requests.RequestException as error:
             raise InputError(f"No Ray job server answers at {self._address}; {fix}.") from error
         if version.split(".")[:2] != ray.__version__.split(".")[:2]:
-            raise InputError(
-                f"The cluster runs Ray {version}, and this package needs {ray.__version__}; install that on its nodes."
-            )
+            problem = f"The cluster runs Ray {version}, and this package needs {ray.__version__}"
+            raise InputError(f"{problem}; install that on its nodes.")
+
+    def _token_error(self, problem: str) -> InputError:
+        return InputError(f"The cluster at {self._address} {problem}; set RAY_AUTH_TOKEN to the cluster's.")
 
     def submit(self, submission_id: str, entrypoint: str, runtime_env: dict[str, Any]) -> None:
         try:
@@ -81,13 +77,10 @@ class Jobs:
             with environment({"RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}), _without_chatter():
                 self._client.submit_job(entrypoint=entrypoint, submission_id=submission_id, runtime_env=runtime_env)
         except ray.exceptions.AuthenticationError as error:
-            raise InputError(
-                f"The cluster at {self._address} refuses your token; set RAY_AUTH_TOKEN to the cluster's."
-            ) from error
+            raise self._token_error("refuses your token") from error
         except (RuntimeError, ValueError, OSError) as error:
-            raise InputError(
-                f"The cluster did not take the job: {str(error).strip().splitlines()[-1][:300]}"
-            ) from error
+            cause = str(error).strip().splitlines()[-1][:300]
+            raise InputError(f"The cluster did not take the job: {cause}") from error
 
     def follow(self, submission_id: str, show: Callable[[str], None]) -> Ending:
         """Shows the log until the job ends, also across a lost connection."""
@@ -111,9 +104,8 @@ class Jobs:
                     return Ending(info.status.value, info.driver_exit_code, info.message or "")
             except (OSError, RuntimeError, aiohttp.ClientError) as error:
                 if time.monotonic() - heard_at > _RECONNECT_SECONDS:
-                    raise RunError(
-                        f"The cluster at {self._address} no longer answers. The job may still be running."
-                    ) from error
+                    problem = f"The cluster at {self._address} no longer answers."
+                    raise RunError(f"{problem} The job may still be running.") from error
                 log.warning("The connection to the cluster is lost; trying again.")
             time.sleep(1)
 

@@ -3,9 +3,9 @@
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytrain_jobs.engine.listing import files_below
+from raytrain_jobs.data.listing import files_below
+from raytrain_jobs.data.paths import data_path
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.data_paths import data_path
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
 
 _PROBES = ".probes"

@@ -13,20 +13,18 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from ray import tune
+from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule, TrialScheduler
 from ray.tune.search import Searcher
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.errors import RunError
-from raytrain_jobs.runtime.ray_driver import ray_errors_explained, ray_for
+from raytrain_jobs.runtime.process import environment, stop_on_signals
+from raytrain_jobs.runtime.ray_cluster import fit_workers, ray_errors_explained, ray_for, release_abandoned_groups
 from raytrain_jobs.runtime.ray_probe import probe_nodes
-from raytrain_jobs.runtime.ray_release import release_abandoned_groups
-from raytrain_jobs.runtime.ray_resources import fit_workers
-from raytrain_jobs.runtime.ray_session import environment
-from raytrain_jobs.runtime.stopping import stop_on_signals
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.search import Search, Trial
+from raytrain_jobs.storage.records import Search, State, Trial
 
 log = logging.getLogger(__name__)
 TrialFunction = Callable[[dict[str, Any], Callable[[dict[str, Any]], None]], None]
@@ -39,7 +37,7 @@ _MOST_VALIDATIONS = 10**6
 _RELEASE_SECONDS = 5
 
 
-class Study(Protocol):
+class TrialSource(Protocol):
     job: Job
     folder: RunFolder
     search: Search
@@ -48,11 +46,11 @@ class Study(Protocol):
     def trials_left(self) -> int: ...
     def next_trial(self, placement: dict[str, Any]) -> dict[str, Any] | None: ...
     def observe(self, name: str, report: Mapping[str, Any]) -> Trial: ...
-    def conclude(self, name: str, state: Any, error: str | None = None, may_pass: bool = False) -> None: ...
+    def conclude(self, name: str, state: State, error: str | None = None, is_retryable: bool = False) -> None: ...
     def should_end(self) -> bool: ...
 
 
-def run_study(study: Study, trial_function: TrialFunction) -> bool:
+def run_study(study: TrialSource, trial_function: TrialFunction) -> bool:
     """Returns False if a signal stopped it."""
     job, config = study.job, study.job.tune
     workers = max(1, job.run.worker_range[0])
@@ -74,6 +72,8 @@ def run_study(study: Study, trial_function: TrialFunction) -> bool:
         def trial(config: dict[str, Any]) -> None:
             _run_trial(trial_function, config)
 
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-jobs-", ignore_cleanup_errors=True))
+        failures = tune.FailureConfig(max_failures=job.run.retries)
         tune.Tuner(
             tune.with_resources(trial, resources),
             tune_config=tune.TuneConfig(
@@ -84,20 +84,12 @@ def run_study(study: Study, trial_function: TrialFunction) -> bool:
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                storage_path=stack.enter_context(
-                    tempfile.TemporaryDirectory(prefix="raytrain-jobs-", ignore_cleanup_errors=True)
-                ),
-                stop=_Stopper(),
-                failure_config=tune.FailureConfig(max_failures=job.run.retries),
-                callbacks=[_Failures()],
-                verbose=0,
+                storage_path=scratch, stop=_Stopper(), failure_config=failures, callbacks=[_Failures()], verbose=0
             ),
         ).fit()
         if session.is_starved:
-            raise RunError(
-                f"No trial has started or made progress within run.timeout ({job.run.timeout}). "
-                "The same command continues the search."
-            )
+            problem = f"No trial has started or made progress within run.timeout ({job.run.timeout})."
+            raise RunError(f"{problem} The same command continues the search.")
         return not stop.is_set()
 
 
@@ -115,7 +107,7 @@ class _Key(NamedTuple):
 
 class _Session:
     def __init__(
-        self, study: Study, placement: dict[str, Any], concurrency: int, is_stopped: Callable[[], bool]
+        self, study: TrialSource, placement: dict[str, Any], concurrency: int, is_stopped: Callable[[], bool]
     ) -> None:
         self.study, self.placement, self.concurrency, self.is_stopped = study, placement, concurrency, is_stopped
         self.live: set[str] = set()
@@ -139,14 +131,13 @@ class _Session:
         if trial.name not in self._told:
             self._rule.on_trial_add(controller, key)
         for number in range(self._told.setdefault(trial.name, 0), len(trial.curve)):
-            decisions.append(
-                self._rule.on_trial_result(controller, key, {"validation": number + 1, "score": trial.curve[number][1]})
-            )
+            result = {"validation": number + 1, "score": trial.curve[number][1]}
+            decisions.append(self._rule.on_trial_result(controller, key, result))
             self._told[trial.name] = number + 1
         return TrialScheduler.STOP in decisions
 
 
-# Tune copies and pickles the objects below, so they hold nothing themselves.
+# Tune copies and pickles the objects below, so they cannot be handed the session.
 _session: ContextVar[_Session] = ContextVar("session")
 
 
@@ -160,7 +151,7 @@ class _Searcher(Searcher):
         session.live.add(trial_id)
         return config
 
-    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+    def on_trial_complete(self, trial_id: str, result: object = None, error: bool = False) -> None:
         _session.get().live.discard(trial_id)
 
     def save(self, checkpoint_path: str) -> None:
@@ -168,28 +159,23 @@ class _Searcher(Searcher):
 
 
 class _Scheduler(FIFOScheduler):
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+    def on_trial_result(self, tune_controller: object, trial: TuneTrial, result: dict[str, Any]) -> str:
         session = _session.get()
         session.busy_at = time.monotonic()
         ours = session.study.observe(trial.config["name"], result)
         # The job as written runs to its end, or nobody would know what the search gained.
-        if (
-            session.is_poor(ours)
-            and ours.state == "running"
-            and not result["is_last"]
-            and ours is not session.study.search.trials[0]
-        ):
+        may_stop = ours.state == "running" and not result["is_last"] and ours is not session.study.search.trials[0]
+        if session.is_poor(ours) and may_stop:
             session.study.conclude(ours.name, "stopped")
             return TrialScheduler.STOP
         return TrialScheduler.CONTINUE
 
 
 class _Failures(tune.Callback):
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+    def on_trial_error(self, iteration: int, trials: object, trial: TuneTrial, **info: object) -> None:
         cause = str(trial.get_error()).strip().splitlines()[-1][:300]
-        _session.get().study.conclude(
-            trial.config["name"], "failed", f"Its process was lost, and run.retries are used up: {cause}", may_pass=True
-        )
+        error = f"Its process was lost, and run.retries are used up: {cause}"
+        _session.get().study.conclude(trial.config["name"], "failed", error, is_retryable=True)
 
 
 class _Stopper(tune.Stopper):

@@ -2,10 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +11,26 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from ray.actor import ActorHandle
 
-from raytrain_jobs.config.job import Job
-from raytrain_jobs.config.loading import check_job
-from raytrain_jobs.engine.events import Event, Notice, Saved
+from raytrain_jobs.engine.callbacks import Callback
 from raytrain_jobs.engine.loop import train
-from raytrain_jobs.engine.opening import open_run, resolve_job
-from raytrain_jobs.engine.task import Task
+from raytrain_jobs.engine.run_setup import open_run, resolve_job
+from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.events import Event, Notice, Saved
+from raytrain_jobs.run_files import CHECKPOINTS, STATUS_FILE
 from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine, whole_traceback
-from raytrain_jobs.runtime.ray_liveness import Fault, Heartbeat
+from raytrain_jobs.runtime.ray_mailbox import Fault, Heartbeat
 from raytrain_jobs.runtime.ray_probe import problem_here
 from raytrain_jobs.storage import buckets
-from raytrain_jobs.storage.checkpoints import CHECKPOINTS
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.lock import locked
-from raytrain_jobs.storage.status import STATUS_FILE
 from raytrain_jobs.storage.trackers.forwarding import forwarding
 
-
-@dataclass(frozen=True)
-class Launch:
-    """What our own driver hands its workers beside the job."""
-
-    run: RunFolder
-    mailbox: Any
-
-
-_launch: ContextVar[Launch | None] = ContextVar("launch", default=None)
-
-
-def run_launched(loop: Callable[[dict[str, Any]], None], launch: Launch, config: dict[str, Any]) -> None:
-    _launch.set(launch)
-    loop(config)
+BuildTask = Callable[..., TaskParts]
+"""`tasks.build_task`, which lies above this package."""
 
 
 class _RayWorker(Worker):
@@ -72,11 +56,8 @@ class _RayWorker(Worker):
     def report(self, metrics: dict[str, float], checkpoint_name: str, files: Path | None) -> None:
         if files is None:
             self.mark(None)
-        ray.train.report(
-            metrics,
-            checkpoint=ray.train.Checkpoint.from_directory(files) if files else None,
-            checkpoint_dir_name=self.checkpoint_prefix + checkpoint_name,
-        )
+        checkpoint = ray.train.Checkpoint.from_directory(files) if files else None
+        ray.train.report(metrics, checkpoint=checkpoint, checkpoint_dir_name=self.checkpoint_prefix + checkpoint_name)
         # `report` returns before Ray has recorded the checkpoint, and Ray leaves its files in the page cache.
         stored = ray.train.get_all_reported_checkpoints(consistency_mode=ray.train.CheckpointConsistencyMode.COMMITTED)
         if files:
@@ -99,9 +80,9 @@ class _LaunchedWorker(_RayWorker):
     manages_checkpoints = True
     checkpoint_prefix = ""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, mailbox: ActorHandle) -> None:
         super().__init__()
-        self.heartbeat = Heartbeat(launch.mailbox, self)
+        self.heartbeat = Heartbeat(mailbox, self)
 
     def emit(self, event: Event) -> None:
         if self.rank == 0:
@@ -122,37 +103,32 @@ class _NoticeHandler(logging.Handler):
             self._worker.emit(Notice(text))
 
 
-def train_on_ray_worker(task_type: type[Task], config: dict[str, Any]) -> None:
-    launch = _launch.get()
-    if launch is None:
-        _train_in_own_trainer(task_type, config)
-    else:
-        _train_launched(task_type(check_job(task_type.job_type, config)), launch)
-
-
-def _train_in_own_trainer(task_type: type[Task], config: dict[str, Any]) -> None:
+def train_in_own_trainer(build_task: BuildTask, config: dict[str, Any]) -> None:
+    """With no driver of ours, rank 0 resolves the job and holds the run folder."""
     worker, storage = _RayWorker(), ray.train.get_context().get_storage()
     run = RunFolder(storage.experiment_fs_path, buckets.with_gcs_folders(storage.storage_filesystem))
     # Ray has changed the working directory; PWD is still where Ray was started.
-    task = task_type(check_job(task_type.job_type, config, base=Path(os.environ.get("PWD", "."))))
-    resolved: Job | None = None
+    task, opened = build_task(config, Path(os.environ.get("PWD", "."))), None
     with ExitStack() as stack:
         if worker.rank == 0:
-            resolve_job(task)
+            task = resolve_job(task)
             stack.enter_context(locked(run))
-            resolved = task.job if open_run(task, run) else None
+            opened = open_run(task, run)
             worker.on_saved = stack.enter_context(forwarding(task.job, run))
-        if resolved := worker.from_rank_zero(resolved):
-            train(task_type(resolved), worker, run)
+        if job := worker.from_rank_zero(opened.job if opened else None):
+            train(build_task(job), worker, run)
 
 
-def _train_launched(task: Task, launch: Launch) -> None:
-    worker = _LaunchedWorker(launch)
+def train_under_our_driver(
+    task: TaskParts, run: RunFolder, mailbox: ActorHandle, callbacks: Sequence[Callback]
+) -> None:
+    """For a resolved job, whose run folder the driver holds."""
+    worker = _LaunchedWorker(mailbox)
     try:
         logging.getLogger(buckets.__name__).addHandler(_NoticeHandler(worker))
-        if problem := problem_here(launch.run, STATUS_FILE, task.job.data.root):
+        if problem := problem_here(run, STATUS_FILE, task.job.data.root):
             raise InputError(problem)
-        train(task, worker, launch.run)
+        train(task, worker, run, callbacks)
     except Exception as error:
         if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError):
             raise

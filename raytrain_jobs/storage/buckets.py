@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partialmethod
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
@@ -13,7 +14,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 from pyarrow import fs
 
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.errors import InputError, explained
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,21 +53,18 @@ class Uri(NamedTuple):
         return f"{self.scheme}://{self.user}{quote(self.path)}{'?' * bool(self.options)}{self.options}"
 
 
-def open_bucket(uri: Uri, patience: float = FIRST_CONTACT_SECONDS) -> fs.FileSystem:
+def open_bucket(uri: Uri, retry_seconds: float = FIRST_CONTACT_SECONDS) -> fs.FileSystem:
     """The file system of a URI, whose paths start with the bucket."""
     options = uri.options
     if uri.scheme == "gs" and "retry_limit_seconds=" not in options:
         options += "&retry_limit_seconds=2"  # by default Arrow retries for 15 minutes, silent and deaf to Ctrl-C
-    try:
-        inner, _ = fs.FileSystem.from_uri(
-            str(uri._replace(path=uri.path.partition("/")[0], options=options.strip("&")))
-        )
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot open {uri} ({error}); check the URI and your credentials.") from error
-    return fs.PyFileSystem((_RetryingGcs if uri.scheme == "gs" else _Retrying)(inner, patience))
+    bucket = uri._replace(path=uri.path.partition("/")[0], options=options.strip("&"))
+    with explained((OSError, ValueError), f"Cannot open {uri}", "check the URI and your credentials"):
+        inner, _ = fs.FileSystem.from_uri(str(bucket))
+    return fs.PyFileSystem((_RetryingGcs if uri.scheme == "gs" else _Retrying)(inner, retry_seconds))
 
 
-def with_patience(filesystem: fs.FileSystem, seconds: float) -> fs.FileSystem:
+def with_retries(filesystem: fs.FileSystem, seconds: float) -> fs.FileSystem:
     handler = getattr(filesystem, "handler", None)
     return fs.PyFileSystem(type(handler)(handler.inner, seconds)) if isinstance(handler, _Retrying) else filesystem
 
@@ -94,11 +92,11 @@ class _Upload(io.BytesIO):
 class _Retrying(fs.FileSystemHandler):
     """Ray gets this file system too, so its own uploads and its index are retried as well."""
 
-    def __init__(self, inner: fs.FileSystem, patience: float) -> None:
-        self.inner, self._patience = inner, patience
+    def __init__(self, inner: fs.FileSystem, retry_seconds: float) -> None:
+        self.inner, self._retry_seconds = inner, retry_seconds
 
     def _retry(self, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        deadline, pause = time.monotonic() + self._patience, 0.25
+        deadline, pause = time.monotonic() + self._retry_seconds, 0.25
         while True:
             try:
                 return call(*arguments, **options)
@@ -108,8 +106,8 @@ class _Retrying(fs.FileSystemHandler):
                 if time.monotonic() > deadline:
                     raise ConnectionError(" ".join(str(error).split())[:400]) from error
                 log.debug("The store failed: %s", error)
-            if self._patience > FIRST_CONTACT_SECONDS:
-                log.warning("The object store does not answer; trying again for up to %.0f s.", self._patience)
+            if self._retry_seconds > FIRST_CONTACT_SECONDS:
+                log.warning("The object store does not answer; trying again for up to %.0f s.", self._retry_seconds)
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
@@ -122,32 +120,23 @@ class _Retrying(fs.FileSystemHandler):
     def normalize_path(self, path: str) -> str:
         return self.inner.normalize_path(path)
 
-    def get_file_info(self, paths: Any) -> list[fs.FileInfo]:
-        return self._retry(self.inner.get_file_info, paths)
+    def _forward(self, method: str, *arguments: object, **options: object) -> Any:
+        return self._retry(getattr(self.inner, method), *arguments, **options)
 
-    def get_file_info_selector(self, selector: fs.FileSelector) -> list[fs.FileInfo]:
-        return self._retry(self.inner.get_file_info, selector)
+    get_file_info = get_file_info_selector = partialmethod(_forward, "get_file_info")
+    delete_dir = partialmethod(_forward, "delete_dir")
+    delete_file = partialmethod(_forward, "delete_file")
+    move = partialmethod(_forward, "move")
+    copy_file = partialmethod(_forward, "copy_file")
 
     def create_dir(self, path: str, recursive: bool) -> None:
         self._retry(self.inner.create_dir, path, recursive=recursive)
-
-    def delete_dir(self, path: str) -> None:
-        self._retry(self.inner.delete_dir, path)
 
     def delete_dir_contents(self, path: str, missing_dir_ok: bool = False) -> None:
         self._retry(self.inner.delete_dir_contents, path, missing_dir_ok=missing_dir_ok)
 
     def delete_root_dir_contents(self) -> None:
         raise PermissionError("A store is never emptied.")
-
-    def delete_file(self, path: str) -> None:
-        self._retry(self.inner.delete_file, path)
-
-    def move(self, source: str, target: str) -> None:
-        self._retry(self.inner.move, source, target)
-
-    def copy_file(self, source: str, target: str) -> None:
-        self._retry(self.inner.copy_file, source, target)
 
     def open_input_file(self, path: str) -> pa.NativeFile:
         return pa.BufferReader(self._retry(self._fetch, path))
@@ -158,14 +147,14 @@ class _Retrying(fs.FileSystemHandler):
 
     open_input_stream = open_input_file
 
-    def open_output_stream(self, path: str, metadata: Any) -> pa.NativeFile:
+    def open_output_stream(self, path: str, metadata: dict[str, str] | None) -> pa.NativeFile:
         def send(content: bytes) -> None:
             with self.inner.open_output_stream(path, compression=None) as stream:
                 stream.write(content)
 
         return pa.PythonFile(_Upload(lambda content: self._retry(send, content)), mode="w")
 
-    def open_append_stream(self, path: str, metadata: Any) -> pa.NativeFile:
+    def open_append_stream(self, path: str, metadata: dict[str, str] | None) -> pa.NativeFile:
         raise OSError(f"{path} is an object, which cannot be appended to.")
 
 
@@ -173,7 +162,7 @@ class _RetryingGcs(_Retrying):
     """Arrow sees a folder of Google Cloud Storage only if it has a marker object, and most have none."""
 
     def _below(self, path: str, allow_not_found: bool) -> list[fs.FileInfo]:
-        return super().get_file_info_selector(fs.FileSelector(path, allow_not_found, recursive=True))
+        return self.get_file_info(fs.FileSelector(path, allow_not_found, recursive=True))
 
     def get_file_info_selector(self, selector: fs.FileSelector) -> list[fs.FileInfo]:
         base, found = PurePosixPath(selector.base_dir), {}

@@ -1,10 +1,12 @@
 """A run folder on any pyarrow file system. Files appear whole or not at all."""
 
+import csv
+import io
 import json
 import os
 import re
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
@@ -14,7 +16,8 @@ from pyarrow import fs
 from pydantic import TypeAdapter
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.storage.buckets import Uri, open_bucket, with_patience
+from raytrain_jobs.run_files import SEARCH_FILE, STATUS_FILE
+from raytrain_jobs.storage.buckets import Uri, open_bucket, with_retries
 
 
 def unique_stamp() -> str:
@@ -48,6 +51,8 @@ def _entry(path: Path) -> Path:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A folder on a disk or in a bucket, with the same methods for both."""
+
     root: str
     filesystem: fs.FileSystem = field(default_factory=fs.LocalFileSystem)
     uri: Uri | None = None
@@ -63,9 +68,9 @@ class RunFolder:
             raise InputError(f"{root} is a path that is not UTF-8 text, which pyarrow cannot open; rename it.")
         return cls(root)
 
-    def patient(self, seconds: float) -> "RunFolder":
-        """The same folder, on which passing errors of an object store are retried for this long."""
-        return replace(self, filesystem=with_patience(self.filesystem, seconds))
+    def with_retries(self, seconds: float) -> "RunFolder":
+        """The same folder, on which transient errors of an object store are retried for this long."""
+        return replace(self, filesystem=with_retries(self.filesystem, seconds))
 
     @property
     def location(self) -> Path | str:
@@ -83,6 +88,14 @@ class RunFolder:
     @property
     def is_local(self) -> bool:
         return isinstance(self.filesystem, fs.LocalFileSystem)
+
+    @property
+    def is_run(self) -> bool:
+        return self.is_file(STATUS_FILE)
+
+    @property
+    def is_search(self) -> bool:
+        return self.is_file(SEARCH_FILE)
 
     def holds(self, other: "RunFolder") -> bool:
         """Whether renaming this folder would take `other` along, or break a link on the way to it."""
@@ -119,20 +132,22 @@ class RunFolder:
         try:
             return TypeAdapter(shape).validate_python(json.loads(self.read(name)))
         except (ValueError, FileNotFoundError) as error:
-            raise InputError(
-                f"{self.path(name)} is missing or damaged; restore it, or start again with --fresh."
-            ) from error
+            fix = "restore it, or start again with --fresh"
+            raise InputError(f"{self.path(name)} is missing or damaged; {fix}.") from error
 
     def write(self, name: str, content: bytes) -> None:
         target = Path(self.path(name))
         if self.is_local:
             write_whole(target, content)
             return
-        if not self.filesystem.type_name.endswith(("s3", "gcs")):
-            self.filesystem.create_dir(str(target.parent))
+        self._make_parent(name)
         # Object stores show a file only when its upload is complete.
         with self.filesystem.open_output_stream(str(target), compression=None) as stream:
             stream.write(content)
+
+    def _make_parent(self, name: str) -> None:
+        if not self.filesystem.type_name.endswith(("s3", "gcs")):  # which need no folders
+            self.filesystem.create_dir(str(PurePosixPath(self.path(name)).parent))
 
     def sync(self) -> None:
         """Makes the files that someone else wrote here survive a power cut."""
@@ -140,7 +155,7 @@ class RunFolder:
             with Path(self.path(name)).open("rb") as stream:
                 os.fsync(stream.fileno())
 
-    def write_json(self, name: str, values: Any) -> None:
+    def write_json(self, name: str, values: object) -> None:
         self.write(name, json.dumps(values, indent=2).encode() + b"\n")
 
     def delete(self, name: str) -> None:
@@ -157,15 +172,14 @@ class RunFolder:
         """
         if self.is_local:
             if self.exists(name):
-                self.filesystem.create_dir(self.path(str(PurePosixPath(target).parent)))
+                self._make_parent(target)
                 self.filesystem.move(self.path(name), self.path(target))
             return
         source, copy = self.child(name), self.child(target)
         sizes = source._file_sizes()
         files = sorted(sizes, key=lambda file: file in last)
         for file in files:
-            if not self.filesystem.type_name.endswith(("s3", "gcs")):
-                self.filesystem.create_dir(str(PurePosixPath(copy.path(file)).parent))
+            copy._make_parent(file)
             self.filesystem.copy_file(source.path(file), copy.path(file))
         for file, _ in sizes.items() - copy._file_sizes().items():
             raise OSError(f"{copy.path(file)} is not a whole copy of {source.path(file)}, so nothing is deleted")
@@ -180,3 +194,18 @@ class RunFolder:
         below = fs.FileSelector(self.root, allow_not_found=True, recursive=True)
         entries = [top] if top.is_file else self.filesystem.get_file_info(below)
         return {str(PurePosixPath(one.path).relative_to(self.root)): one.size for one in entries if one.is_file}
+
+
+def csv_bytes(rows: Sequence[Mapping[str, object]]) -> bytes:
+    """A CSV file that is safe to open in a spreadsheet."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _as_text(cell: object) -> object:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import filelock
 
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.errors import InputError, explained
 from raytrain_jobs.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
 RENEW_SECONDS = 5.0
 EXPIRY_SECONDS = 60.0
+_WAYS_OUT = "wait for it, stop it, or choose another name"
 
 
 @contextlib.contextmanager
@@ -81,15 +82,12 @@ def _outlive_holder(run: RunFolder) -> bool:
 def _file_lock(run: RunFolder, path: Path) -> Iterator[None]:
     """The system releases it when its holder dies, so a killed run can be continued at once."""
     lock = filelock.FileLock(path)
-    try:
+    with writing_storage(run.split()[0]):
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=1)
-    except filelock.Timeout:
-        raise InputError(
-            f"{run.location} is being trained by another process; wait for it, stop it, or choose another name."
-        ) from None
-    except OSError as error:
-        raise _unwritable(run, error) from error
+        try:
+            lock.acquire(timeout=1)
+        except filelock.Timeout:
+            raise InputError(f"{run.location} is being trained by another process; {_WAYS_OUT}.") from None
     try:
         yield
     finally:
@@ -116,7 +114,7 @@ def _lease(run: RunFolder, take_over: bool, taken_over: threading.Event) -> Iter
                     return
                 claim()
 
-    try:
+    with writing_storage(storage):
         is_taken = take_over and has_driver(run)
         may_claim = take_over or _outlive_holder(run)
         for _ in range(3 if is_taken else may_claim):  # a live holder's renewal may cross the claim
@@ -125,12 +123,7 @@ def _lease(run: RunFolder, take_over: bool, taken_over: threading.Event) -> Iter
             if is_mine():
                 break
         if not is_mine():
-            raise InputError(
-                f"{run.location} is held by another driver; wait for it, stop it, choose another name, "
-                "or pass --take-over."
-            )
-    except OSError as error:
-        raise _unwritable(run, error) from error
+            raise InputError(f"{run.location} is held by another driver; pass --take-over, {_WAYS_OUT}.")
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()
     try:
@@ -143,5 +136,5 @@ def _lease(run: RunFolder, take_over: bool, taken_over: threading.Event) -> Iter
                 storage.delete(file)
 
 
-def _unwritable(run: RunFolder, error: OSError) -> InputError:
-    return InputError(f"run.storage is {run.split()[0].location}, which cannot be written ({error}); choose another.")
+def writing_storage(storage: RunFolder) -> contextlib.AbstractContextManager[None]:
+    return explained(OSError, f"run.storage is {storage.location}, which cannot be written", "choose another")

@@ -8,9 +8,9 @@ import pytest
 from rich.console import Console
 
 from raytrain_jobs.cli import main
-from raytrain_jobs.config.yaml import dump_yaml
+from raytrain_jobs.config.text_files import dump_yaml
 from raytrain_jobs.console.progress import TrainingDisplay
-from raytrain_jobs.engine.events import Started, Stepped
+from raytrain_jobs.events import Started, Stepped
 from tests.toy import plan_faults
 
 

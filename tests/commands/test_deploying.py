@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
 from raytrain_jobs.cli import main
-from raytrain_jobs.vision import onnx
+from raytrain_jobs.inference import onnx
 from tests.support import COMMAND, save_image, wait_for, weights, write
 
 

@@ -9,7 +9,7 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.tasks.segmentation import data as segmentation_data
+from raytrain_jobs.tasks.segmentation import masks
 from tests.support import resolved, save_image, write
 
 # The recipes are shrunk, and the backbone's download left out; the data's settings are as `init` wrote them.
@@ -163,8 +163,8 @@ def test_check_finds_a_body_that_misses_its_masks(copy_of):
 def test_the_scan_is_cached_until_a_file_changes(copy_of, monkeypatch):
     _, root = copy_of("segmentation")
     resolved("segmentation", root)
-    counted, count = [], segmentation_data.count_values
-    monkeypatch.setattr(segmentation_data, "count_values", lambda mask: counted.append(mask.max()) or count(mask))
+    counted, count = [], masks.count_values
+    monkeypatch.setattr(masks, "count_values", lambda mask: counted.append(mask.max()) or count(mask))
     resolved("segmentation", root)
     assert counted == []
     save_image(root / "masks/train/train-003.png", np.full((96, 96), 4, np.uint8))
@@ -173,7 +173,7 @@ def test_the_scan_is_cached_until_a_file_changes(copy_of, monkeypatch):
 
 def test_a_long_scan_shows_its_progress(copy_of, monkeypatch, capsys):
     job, _ = copy_of("segmentation")
-    monkeypatch.setattr("raytrain_jobs.console.counting._SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setattr("raytrain_jobs.vision.scan._CHUNK", 10)
+    monkeypatch.setattr("raytrain_jobs.console.progress._SECONDS_BETWEEN_COUNTS", 0)
+    monkeypatch.setattr("raytrain_jobs.data.scan._CHUNK", 10)
     raytrain_jobs.check(job)
     assert "Reading masks: 20 of 27" in capsys.readouterr().err

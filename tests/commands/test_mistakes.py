@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
-from raytrain_jobs.config.yaml import dump_yaml
+from raytrain_jobs.config.text_files import dump_yaml
 from tests.support import write
 
 _BROKEN_TASK = """

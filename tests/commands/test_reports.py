@@ -10,7 +10,7 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
 from raytrain_jobs.reports.charts import Series, chart
-from raytrain_jobs.reports.runs import Run
+from raytrain_jobs.reports.page import RunReader
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import History
 from tests.support import before_step, status, train_until, write
@@ -32,6 +32,15 @@ class Page(HTMLParser):
 
     def count(self, tag, **attributes):
         return sum(name == tag and attributes.items() <= found.items() for name, found in self.tags)
+
+
+def charts_with(colour, path):
+    """How many charts draw a line in this colour."""
+    found = 0
+    for svg in re.findall(r"(?s)<svg.*?</svg>", path.read_text()):
+        numbers = re.findall(rf"\.color-(\d+)[^{{]*{{stroke:{colour}", svg)
+        found += any(re.search(rf'color-{number}"><title>[^<]*</title><path d="M', svg) for number in numbers)
+    return found
 
 
 @pytest.mark.parametrize(
@@ -67,7 +76,7 @@ def test_names_stay_text_and_restarts_are_marked(tiny_job, tiny_data, tmp_path):
     )
     assert (page.count("script"), compared.count("script")) == (0, 0)
     assert page.texts.count(HOSTILE) >= 6
-    assert page.count("path", stroke="#dc2626") >= 3
+    assert charts_with("#dc2626", result.report) >= 3
     assert any("restarts, from step 3" in text for text in page.texts)
 
 
@@ -75,16 +84,15 @@ def test_a_comparison_shows_only_the_settings_that_differ(toy_job, tmp_path):
     runs = [raytrain_jobs.train(toy_job, f"name=at {rate}", f"optimizer.lr={rate}").run for rate in (0.01, 0.03)]
     page = Page(raytrain_jobs.report(*runs, out=tmp_path / "page.html").out)
     assert [text for text in page.texts if re.fullmatch(r"[a-z]+\.[a-z_.]+", text)] == ["optimizer.lr"]
-    assert page.count("g", stroke="#2563eb") == page.count("g", stroke="#ea580c") > 3
+    assert charts_with("#2563eb", tmp_path / "page.html") == charts_with("#ea580c", tmp_path / "page.html") > 3
     with pytest.raises(InputError, match="is not an earlier report"):
         raytrain_jobs.report(*runs, out=write(tmp_path / "mine.html", "<p>mine"))
 
 
 def test_a_chart_places_its_points_in_proportion_and_leaves_out_what_is_not_finite():
     drawn = chart("t", [Series([(0, 1), (10, 3), (15, float("nan")), (20, 2)])])
-    (x0, y0), (x1, y1), (x2, y2) = (
-        [*map(float, point.split(","))] for point in re.search(r'points="(.*?)"', drawn)[1].split()
-    )
+    line = re.search(r'd="([^"]*)" class="line reactive', drawn)[1]
+    x0, y0, x1, y1, x2, y2 = map(float, re.findall(r"[\d.]+", line))
     assert (x1, y2) == pytest.approx(((x0 + x2) / 2, (y0 + y1) / 2), abs=0.1)
     assert y1 < y0
     assert all(chart("t", [Series([(1, value)])]) for value in (0, 1e-300, -5, 1e30))
@@ -145,4 +153,4 @@ def test_a_long_history_is_not_read_into_python_objects(toy_job, tmp_path):
 
     short, long = peak_bytes(1000), peak_bytes(10_000)
     assert (long - short) / 90_000 < 32  # bytes a row, whose step and value take 16
-    assert Run(RunFolder.at(run), "").curves["train", "part 3"][0] == (34, 17.5)  # the mean of steps 1 to 34
+    assert RunReader(RunFolder.at(run), "").curves["train", "part 3"][0] == (34, 17.5)  # the mean of steps 1 to 34

@@ -2,7 +2,7 @@ import pytest
 
 import raytrain_jobs
 from raytrain_jobs import InputError
-from raytrain_jobs.config.yaml import dump_yaml
+from raytrain_jobs.config.text_files import dump_yaml
 from tests.support import free_port, write
 
 

@@ -3,9 +3,9 @@ import pytest
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.config.yaml import dump_yaml, parse_yaml
-from raytrain_jobs.search.space import check_space
+from raytrain_jobs.config.text_files import dump_yaml, parse_yaml
 from raytrain_jobs.tasks import build_task
+from raytrain_jobs.tuning.space import check_space
 from tests.support import REPOSITORY
 
 JOB = """\

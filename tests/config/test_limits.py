@@ -4,9 +4,9 @@ import pytest
 
 from raytrain_jobs import InputError
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.config.text import read_json
+from raytrain_jobs.config.text_files import read_json
+from raytrain_jobs.data.images import read_image
 from raytrain_jobs.tasks import build_task
-from raytrain_jobs.vision.images import read_image
 from tests.support import REPOSITORY, mutations, resolved, write
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))

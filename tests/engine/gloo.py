@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 from datetime import timedelta
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -22,10 +21,3 @@ def rank_main(values, rank, world_size, store):
     worker = InProcessWorker(task.job.run, run, lambda event: None, threading.Event())
     worker.rank, worker.world_size = rank, world_size
     train(task, worker, run)
-
-
-def rank_main_on_its_own_machine(values, rank, world_size, store):
-    """The last rank cannot see the others' files, so none may use shared memory."""
-    if rank == world_size - 1:
-        Path.readlink = lambda path: Path("/var/log/something-else")
-    rank_main(values, rank, world_size, store)

@@ -111,14 +111,14 @@ def test_a_run_without_a_record_of_its_labels_continues_with_a_true_best(tmp_pat
 
 
 def test_a_search_is_not_continued_on_other_labels(editable, tmp_path):
-    from raytrain_jobs.engine.opening import resolve_job
-    from raytrain_jobs.search.opening import open_search
-    from raytrain_jobs.storage.search import Trial, write_search
+    from raytrain_jobs.engine.run_setup import resolve_job
+    from raytrain_jobs.storage.records import Trial, write_search
     from raytrain_jobs.tasks import build_task
+    from raytrain_jobs.tuning.study import open_search
 
     job = editable("segmentation") | {"tune": {"space": {"optimizer.lr": {"grid": [0.1]}}}}
     written, folder = build_task(job).job, RunFolder.at(tmp_path / "runs/segmentation")
-    resolve_job(task := build_task(job))
+    task = resolve_job(build_task(job))
     search = open_search(task, written, folder, fresh=False)
     search.trials.append(Trial(name="trial-000", params={}, curve=[(8, 0.5)]))
     write_search(folder, search)

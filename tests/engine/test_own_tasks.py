@@ -6,12 +6,12 @@ import subprocess
 import pytest
 import requests
 import torch
-from PIL import UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from torch import nn
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, extend
-from raytrain_jobs.config.yaml import dump_yaml
+from raytrain_jobs.config.text_files import dump_yaml
 from raytrain_jobs.runtime.faults import is_lost_machine
 from tests.support import COMMAND, assert_same_weights, clean_environment, history, status, train_until, weights, write
 from tests.toy import Network, ToyTask
@@ -218,3 +218,49 @@ def test_an_unreadable_file_in_a_users_loader_is_not_retried(ray_cluster, toy_jo
         raytrain_jobs.train(toy_job, own("Unreadable"), "run.workers=1")
     assert (tmp_path / "attempts").read_text() == "x"
     assert len(status(tmp_path / "runs/toy")["starts"]) == 1
+
+
+class Keeping(ToyTask):
+    """Keeps parts of its job, and fails in `resolve` once it has set what its samples need."""
+
+    def __init__(self, job):
+        super().__init__(job)
+        self.settings, self.offset = job.train, None
+
+    def resolve(self):
+        self.offset = 1
+        if self.job.seed == 7:
+            raise InputError("The seed is unlucky.")
+
+    def scoring_samples(self, split):
+        samples = super().scoring_samples(split)
+        return extend.Samples(samples.names, lambda index: samples.load(index + self.offset))
+
+    def summarise(self, totals):
+        return extend.Summary(super().summarise(totals).metrics | {"settled": float(self.settings.precision != "auto")})
+
+
+def test_check_shows_the_fault_that_stopped_resolve(toy_job):
+    assert [fault.message for fault in raytrain_jobs.check(toy_job, own("Keeping"), "seed=7").faults] == [
+        "The seed is unlucky."
+    ]
+
+
+def test_a_task_that_keeps_its_job_sees_the_settled_precision(toy_job):
+    assert raytrain_jobs.train(toy_job, own("Keeping"), "train.precision=auto").metrics["settled"] == 1
+
+
+class Probing(ToyTask, extend.ImageTask):
+    def build_model(self, first_start):
+        (model := super().build_model(first_start)).rare.sum().backward()
+        model.zero_grad()
+        return model
+
+    def predict_image(self, model, image):
+        return {"height": image.shape[1]}
+
+
+def test_a_model_that_is_built_with_a_backward_pass_predicts(toy_job, tmp_path):
+    Image.new("RGB", (5, 3)).save(tmp_path / "a.png")
+    raytrain_jobs.predict(raytrain_jobs.train(toy_job, own("Probing")).run, tmp_path / "a.png", out=tmp_path / "out")
+    assert (tmp_path / "out/predictions.csv").read_text().split() == ["image,height", "a.png,3"]

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from raytrain_jobs.config.loading import check_job
-from raytrain_jobs.engine.plan import Plan, share
+from raytrain_jobs.engine.sampling import Plan, share
 from tests.toy import ToyJob
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -11,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.profiler import profile
 
 import raytrain_jobs
+from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.engine.loop import _Loop
-from raytrain_jobs.engine.memory import Remembered
-from tests.engine.gloo import rank_main, rank_main_on_its_own_machine
+from tests.engine.gloo import rank_main
 from tests.support import assert_same_weights
 
 HOST_READS = {
@@ -72,31 +71,27 @@ def test_a_step_reads_from_the_device_once(tiny_job, name):
     assert found == {"reads": {"tolist": 1}, "collectives": {}}
 
 
-def count_on_a_rank(main, values, rank, world_size, store):
+def count_on_a_rank(values, rank, world_size, store):
     counting, found = count_in_second_step()
     with counting:
-        main(values, rank, world_size, store)
+        rank_main(values, rank, world_size, store)
     (store.parent / f"counts-{rank}").write_text(json.dumps(found))
 
 
 @pytest.mark.parametrize(
-    ("exact", "main", "collectives"),
-    [
-        # DDP's two buckets and its map of used parameters; the small vector. In exact mode it goes with the gradient.
-        (False, rank_main_on_its_own_machine, {"c10d::allreduce_": 4}),
-        (False, rank_main, {"c10d::allreduce_": 4}),
-        (True, rank_main_on_its_own_machine, {"c10d::alltoall_base_": 1, "c10d::allgather_": 1}),
-        (True, rank_main, {"c10d::barrier": 2}),  # around the sum in shared memory
-    ],
+    ("exact", "collectives"),
+    # DDP's two buckets and its map of used parameters; the small vector. In exact mode it goes with the gradient.
+    [(False, {"c10d::allreduce_": 4}), (True, {"c10d::alltoall_base_": 1, "c10d::allgather_": 1})],
 )
-def test_a_step_exchanges_one_gradient_and_one_small_vector(train_on, tiny_job, tmp_path, exact, main, collectives):
-    train_on(2, tiny_job("segmentation"), "train.steps=3", f"train.exact={exact}", main=partial(count_on_a_rank, main))
+def test_a_step_all_reduces_one_gradient_and_one_small_vector(train_on, tiny_job, tmp_path, exact, collectives):
+    train_on(2, tiny_job("segmentation"), "train.steps=3", f"train.exact={exact}", main=count_on_a_rank)
     assert json.loads((tmp_path / "counts-0").read_text()) == {"reads": {"tolist": 1}, "collectives": collectives}
 
 
 def test_decoded_samples_are_kept_within_the_budget():
     loads = Counter()
-    load = Remembered(lambda index: loads.update([index]) or {"image": torch.zeros(100, dtype=torch.uint8)}, 250)
+    sample = {"image": torch.zeros(400_000, dtype=torch.uint8)}
+    load = SampleCache(lambda index: loads.update([index]) or sample, budget_mb=1)
     for index in [0, 1, 2, 3] * 3:
         load(index)
     assert loads == {0: 1, 1: 1, 2: 3, 3: 3}

@@ -1,14 +1,12 @@
 """Worker counts on plain Gloo processes. tests/runtime has the same on Ray."""
 
 import os
-from unittest.mock import patch
 
 import pytest
 
 import raytrain_jobs
-from raytrain_jobs.engine import exchange
 from raytrain_jobs.runtime.faults import is_lost_machine
-from tests.engine.gloo import rank_main, rank_main_on_its_own_machine
+from tests.engine.gloo import rank_main
 from tests.support import TINY_JOBS, assert_same_weights, before_step, history, status
 from tests.toy import ToyTask
 
@@ -21,13 +19,13 @@ def test_exact_mode_gives_the_same_bits(train_on, tiny_job, name, count):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize(("count", "main"), [(2, rank_main), (3, rank_main_on_its_own_machine), (5, rank_main)])
-def test_uneven_shares_unused_parameters_growth_skips_and_few_validation_samples(train_on, toy_job, count, main, exact):
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_uneven_shares_unused_parameters_growth_skips_and_few_validation_samples(train_on, toy_job, count, exact):
     overrides = (
         *("train.batch_size=14", "train.micro_batch_size=2", "optimizer={name: sgd, lr: 0.01}", f"train.exact={exact}"),
         *("data.val_count=2", "data.poisoned=[3]", "model.grow_at=5", "train.ema=0.9"),
     )
-    alone, shared = raytrain_jobs.train(toy_job, *overrides).run, train_on(count, toy_job, *overrides, main=main)
+    alone, shared = raytrain_jobs.train(toy_job, *overrides).run, train_on(count, toy_job, *overrides)
     assert_same_weights(shared, alone, tolerance=0 if exact else 1e-4)
     assert status(shared)["skipped_steps"] == status(alone)["skipped_steps"] > 0
     assert status(shared)["last"]["metrics"]["count"] == 2
@@ -55,18 +53,6 @@ def test_a_micro_batch_without_a_gradient_does_not_hang_the_others(train_on, toy
     assert_same_weights(train_on(2, toy_job, *overrides), raytrain_jobs.train(toy_job, *overrides).run, tolerance=1e-4)
 
 
-def rank_main_counting_shared_sums(values, rank, world_size, store):
-    with patch.object(exchange, "add_rows", wraps=exchange.add_rows) as add_rows:
-        rank_main(values, rank, world_size, store)
-    assert add_rows.call_count >= 2 * values["train"]["steps"]
-
-
-def test_shared_memory_gives_the_bits_of_gloo_over_several_buckets(train_on, tiny_job):
-    job, larger = tiny_job("segmentation"), ("model.backbone=resnet10t", "train.steps=3")
-    apart = train_on(2, job, *larger, "name=apart", main=rank_main_on_its_own_machine)
-    assert_same_weights(train_on(2, job, *larger, main=rank_main_counting_shared_sums), apart)
-
-
 def rank_main_until_rank_1_goes(values, rank, world_size, store):
     if rank == 1:
         with before_step(3, lambda: os._exit(0)):
@@ -77,6 +63,6 @@ def rank_main_until_rank_1_goes(values, rank, world_size, store):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_a_worker_that_goes_before_the_exchange_counts_as_a_lost_machine(train_on, toy_job, tmp_path, exact):
+def test_a_worker_that_goes_before_the_gradient_sync_counts_as_a_lost_machine(train_on, toy_job, tmp_path, exact):
     train_on(2, toy_job, f"train.exact={exact}", main=rank_main_until_rank_1_goes)
     assert (tmp_path / "is-lost").read_text() == "True"

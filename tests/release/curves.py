@@ -15,7 +15,8 @@ FIXTURES = REPOSITORY / "tests/fixtures/release-0.1.1"
 # SGD, since Adam turns another processor's rounding of a gradient near zero into a whole step.
 _COMMON = ["train.steps=6", "run.log_every=1", "run.workers=0", "run.gpu=false", "run.cpus=1"]
 CASES = {
-    "deeplabv3": ("segmentation", 0.02),
+    # A higher rate, or batch norm over two pooled images, would magnify rounding too.
+    "deeplabv3": ("segmentation", 0.002, "train.micro_batch_size=8"),
     "fpn": (
         "segmentation",
         0.005,

@@ -11,7 +11,8 @@ from importlib import import_module
 
 import raytrain_jobs
 from raytrain_jobs import extend
-from raytrain_jobs.cli import app
+from raytrain_jobs.cli.arguments import app
+from raytrain_jobs.tasks import find_task
 
 TASKS = ("counting", "rendering", "segmentation")
 # What docs/extending.md names.
@@ -96,12 +97,10 @@ def _job_keys(job_types):
             yield f"{task} {name}: defaults {json.dumps(job_type.defaults_for({'model': {'name': name}}))}"
 
 
-def facts(job_types):
-    """`job_types` are the built-in tasks' schemas, by name."""
+def facts():
+    job_types = {name: find_task({"task": name}).job_type for name in TASKS}
     return sorted({*_functions(), *_flags(), *_extend(), *_job_keys(job_types | {"extend.Job": extend.Job})})
 
 
 if __name__ == "__main__":
-    from raytrain_jobs.tasks import task_type
-
-    print(*facts({name: task_type(name).job_type for name in TASKS}), sep="\n")
+    print(*facts(), sep="\n")

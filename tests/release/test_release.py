@@ -6,13 +6,12 @@ import json
 import pytest
 
 import raytrain_jobs
-from raytrain_jobs.tasks import task_type
 from tests.release import curves, interface
 from tests.release.curves import FIXTURES
 
 
 def test_the_public_interface_is_all_there():
-    now = interface.facts({name: task_type(name).job_type for name in interface.TASKS})
+    now = interface.facts()
     released = (FIXTURES / "interface.txt").read_text().splitlines()
     assert len(released) > 1000
     assert sorted(set(released) - set(now)) == []

@@ -19,9 +19,10 @@ from safetensors.torch import load
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
 from raytrain_jobs.cli import main
-from raytrain_jobs.config.yaml import dump_yaml
-from raytrain_jobs.runtime import ray_driver, ray_resources
-from raytrain_jobs.runtime.ray_liveness import Watchdog
+from raytrain_jobs.config.text_files import dump_yaml
+from raytrain_jobs.runtime import ray_cluster as ray_resources
+from raytrain_jobs.runtime import ray_driver
+from raytrain_jobs.runtime.ray_mailbox import Watchdog
 from tests.runtime.leaks import held, require_all_back
 from tests.support import (
     REPOSITORY,

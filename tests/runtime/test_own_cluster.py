@@ -14,7 +14,7 @@ import pytest
 
 import raytrain_jobs
 from raytrain_jobs import InputError
-from raytrain_jobs.config.yaml import dump_yaml
+from raytrain_jobs.config.text_files import dump_yaml
 from tests.support import COMMAND, assert_same_weights, clean_environment, wait_for, write
 from tests.toy import happened, plan_faults
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
-from raytrain_jobs.config.yaml import dump_yaml
+from raytrain_jobs.config.text_files import dump_yaml
 from tests.runtime.leaks import require_all_back
 from tests.support import COMMAND, history, status, wait_for
 from tests.toy import ToyTask, happened

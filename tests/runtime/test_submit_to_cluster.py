@@ -13,7 +13,7 @@ from safetensors.torch import load
 
 import raytrain_jobs
 from raytrain_jobs import InputError
-from raytrain_jobs.config.yaml import dump_yaml
+from raytrain_jobs.config.text_files import dump_yaml
 from tests.support import COMMAND, REPOSITORY, clean_environment, free_port, wait_for, weights, write
 
 TOKEN = secrets.token_hex(32)

@@ -11,7 +11,8 @@ from ray.cluster_utils import Cluster
 from ray.core.generated import autoscaler_pb2
 
 import raytrain_jobs
-from raytrain_jobs.runtime.ray_session import environment, private_settings
+from raytrain_jobs.runtime.process import environment
+from raytrain_jobs.runtime.ray_cluster import private_settings
 from tests.support import checkpoints, wait_for
 from tests.toy import happened
 

@@ -1,15 +1,16 @@
 import csv
 import io
+import json
 
 import pytest
 import torch
 from pyarrow import fs
 
 import raytrain_jobs
-from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.folder import RunFolder, csv_bytes
 from raytrain_jobs.storage.history import History
-from raytrain_jobs.storage.tables import csv_bytes
-from tests.support import history
+from raytrain_jobs.storage.records import read_search, write_search
+from tests.support import REPOSITORY, history
 
 
 def test_names_stay_text_in_a_spreadsheet():
@@ -33,3 +34,15 @@ def test_damaged_weights_are_named(toy_job):
     best.write_bytes(best.read_bytes()[:-8])
     with pytest.raises(raytrain_jobs.InputError, match=r"best\.safetensors is damaged"):
         raytrain_jobs.eval(best.parent.parent)
+
+
+def test_a_search_is_stored_under_the_keys_of_format_1(tmp_path):
+    stored = json.loads((REPOSITORY / "tests/fixtures/format-1/search/search.json").read_text())
+    stored["trials"][0]["may_pass"] = True
+    (tmp_path / "search.json").write_text(json.dumps(stored))
+
+    search = read_search(folder := RunFolder.at(tmp_path))
+    write_search(folder, search)
+
+    assert [trial.is_retryable for trial in search.trials] == [True, False]
+    assert json.loads((tmp_path / "search.json").read_text()) == stored

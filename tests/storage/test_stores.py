@@ -17,9 +17,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
+from raytrain_jobs.data import cache
+from raytrain_jobs.data.paths import data_path
 from raytrain_jobs.runtime.ray_probe import problem_here
-from raytrain_jobs.storage import buckets, cache, lock
-from raytrain_jobs.storage.data_paths import data_path
+from raytrain_jobs.storage import buckets, lock
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import History
 from tests.support import assert_same_weights, before_step, train_until, weights, write
@@ -171,7 +172,7 @@ def test_a_store_that_is_down_for_a_while_loses_nothing(bucket, toy_job, capsys)
 
 
 def test_an_upload_that_fails_is_an_error(bucket, monkeypatch):
-    folder = RunFolder.at(bucket.uri).patient(0)
+    folder = RunFolder.at(bucket.uri).with_retries(0)
     monkeypatch.setattr(bucket.server, "is_down", True)
     with pytest.raises(ConnectionError, match=r"503|UNAVAILABLE"):
         folder.write("file", b"content")
@@ -234,3 +235,11 @@ def test_loader_processes_read_a_bucket_without_a_cache(bucket, tiny_job, tiny_d
     job, remote = tiny_job("counting"), f"data.root={bucket.upload(tiny_data('counting'))}"
     local = raytrain_jobs.train(job, "train.steps=2", "name=local").run
     assert_same_weights(raytrain_jobs.train(job, "train.steps=2", remote, "run.loader_processes=2").run, local)
+
+
+def test_the_file_system_that_ray_gets_empties_a_folder(bucket):
+    bucket.put("my runs/old/file", b"1")
+    bucket.put("my runs/kept", b"2")
+    folder = RunFolder.at(bucket.uri)
+    folder.filesystem.delete_dir_contents(folder.path("old"), missing_dir_ok=True)
+    assert files_in(bucket, "my runs/") == {"kept": b"2"}

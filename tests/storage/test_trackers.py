@@ -14,7 +14,7 @@ from raytrain_jobs import RunError
 from tests.support import free_port, history, wait_for
 from tests.toy import ToyTask, plan_faults
 
-EVERY_STEP = ("run.log_every=1", "run.checkpoint_every=4")
+EVERY_STEP = ("train.precision=auto", "run.log_every=1", "run.checkpoint_every=4")
 
 
 def train_with_repeated_steps(job, *overrides):
@@ -69,6 +69,7 @@ def test_mlflow_gets_each_step_once_and_catches_up_after_being_down(toy_job, tmp
             assert {1, 2, 3, 4, 5} <= {value for name, value in latest.items() if name.startswith("val/")}
             for one in tracked:
                 assert one.data.params["optimizer.lr"] == "0.02"
+                assert one.data.params["train.precision"] in ("fp32", "bf16", "fp16")
                 for split, name in (("train", "loss"), ("val", "mse")):
                     sent = client.get_metric_history(one.info.run_id, f"{split}/{name}")
                     assert sorted((metric.step, metric.value) for metric in sent) == history(run, split, name)

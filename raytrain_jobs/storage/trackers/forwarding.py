@@ -6,25 +6,33 @@ They cannot forget a step, so they get only those that a checkpoint covers, whic
 import hashlib
 import logging
 import os
+import pkgutil
 import queue
 import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.run_files import TRACKERS
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import read_history
-from raytrain_jobs.storage.status import read_status
-from raytrain_jobs.storage.trackers.base import Tracker
+from raytrain_jobs.storage.records import read_status
+from raytrain_jobs.storage.stored import stored_values
+from raytrain_jobs.storage.trackers import Tracker
 
 log = logging.getLogger(__name__)
+
 _LAST_WAIT_SECONDS = 60
+_CLASSES = {"mlflow": f"{__package__}.mlflow:MlflowTracker", "wandb": f"{__package__}.wandb:WandbTracker"}
 _PLACES = {"mlflow": "MLFLOW_TRACKING_URI", "wandb": "WANDB_PROJECT"}
+_UNREACHABLE = (
+    "The tracker %s cannot be reached (%s). Training goes on; what it misses is sent at a later checkpoint, "
+    "or when the command is run again."
+)
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the next checkpoint tries again
@@ -45,7 +53,7 @@ def remote_trackers(job: Job) -> list[str]:
 @contextmanager
 def forwarding(job: Job, run: RunFolder) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with each step up to which the history is final."""
-    senders = [_Sender(name, job, run) for name in remote_trackers(job)]
+    senders = [_Sender(name, run) for name in remote_trackers(job)]
 
     def send_through(step: int | None) -> None:
         for sender in senders:
@@ -60,10 +68,10 @@ def forwarding(job: Job, run: RunFolder) -> Iterator[Callable[[int], None]]:
 
 
 class _Sender(threading.Thread):
-    def __init__(self, tracker: str, job: Job, run: RunFolder) -> None:
+    def __init__(self, tracker: str, run: RunFolder) -> None:
         super().__init__(name=tracker, daemon=True)
         self.steps: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        self._job, self._folder, self._file = job, run, f"trackers/{tracker}.json"
+        self._folder, self._file = run, f"{TRACKERS}/{tracker}.json"
         self._tracker: Tracker | None = None
         for name, value in _SETTINGS.items():
             os.environ.setdefault(name, value)
@@ -86,9 +94,8 @@ class _Sender(threading.Thread):
                 run.write_json(self._file, {"id": uuid.uuid4().hex, "place": place, "sent_through": 0})
             record, status = run.read_json(self._file), read_status(run)
             final = status.step if status.state == "finished" else final
-            self._tracker = self._tracker or import_module(f"{__package__}.{self.name}").Remote(
-                record["id"], self._job.model_dump()
-            )
+            kind = pkgutil.resolve_name(_CLASSES[self.name])
+            self._tracker = self._tracker or kind(record["id"], stored_values(run))
             if final > record["sent_through"]:
                 rows = (row for row in read_history(run, record["sent_through"]) if row["step"] <= final)
                 for step, group in groupby(rows, lambda row: row["step"]):
@@ -100,9 +107,4 @@ class _Sender(threading.Thread):
         except Exception as error:  # whatever a tracker's client raises
             self._tracker = None
             log.debug("%s failed.", self.name, exc_info=True)
-            log.warning(
-                "The tracker %s cannot be reached (%s). Training goes on; what it misses is sent at a later "
-                "checkpoint, or when the command is run again.",
-                self.name,
-                type(error).__name__,
-            )
+            log.warning(_UNREACHABLE, self.name, type(error).__name__)

@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
 from raytrain_jobs.config.section import flatten
-from raytrain_jobs.storage.trackers.base import Tracker
+from raytrain_jobs.storage.trackers import Tracker
 
 log = logging.getLogger(__name__)
 _STATES = {"finished": "FINISHED", "failed": "FAILED"}
@@ -33,7 +33,7 @@ def _accepted_names(names: Collection[str]) -> dict[str, str]:
     return plain
 
 
-class Remote(Tracker):
+class MlflowTracker(Tracker):
     def __init__(self, identity: str, job: dict[str, Any]) -> None:
         self._client, self._metrics, self._renamed = MlflowClient(), list[Metric](), set[str]()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "raytrain-jobs")
@@ -43,9 +43,8 @@ class Remote(Tracker):
             self._id = earlier[0].info.run_id
             self._client.update_run(self._id, "RUNNING")
         else:
-            self._id = self._client.create_run(
-                experiment, tags={"raytrain_jobs_id": identity}, run_name=job["name"]
-            ).info.run_id
+            created = self._client.create_run(experiment, tags={"raytrain_jobs_id": identity}, run_name=job["name"])
+            self._id = created.info.run_id
         self._may_repeat = bool(earlier)
         if not earlier or not earlier[0].data.params:
             values = flatten(job)
@@ -62,17 +61,10 @@ class Remote(Tracker):
     def flush(self) -> None:
         metrics, self._metrics = self._metrics, []
         # An answer may have been lost after the server stored the last ones.
-        stored = (
-            {
-                (name, metric.step)
-                for name in {metric.key for metric in metrics}
-                for metric in self._client.get_metric_history(self._id, name)
-            }
-            if self._may_repeat
-            else set()
-        )
+        names = {metric.key for metric in metrics if self._may_repeat}
+        stored = {(name, metric.step) for name in names for metric in self._client.get_metric_history(self._id, name)}
         self._client.log_batch(self._id, [metric for metric in metrics if (metric.key, metric.step) not in stored])
         self._may_repeat = False
 
-    def close(self, state: str = "finished") -> None:
+    def close(self, state: str) -> None:
         self._client.set_terminated(self._id, _STATES.get(state, "KILLED"))

@@ -2,12 +2,19 @@
 
 from typing import Any
 
+from raytrain_jobs import tasks
+from raytrain_jobs.tasks.counting.config import CountingJob
+
 __all__ = ["train_loop_per_worker"]
+
+TASK = tasks.TaskDefinition(
+    CountingJob,
+    data=f"{__name__}.data:CountingData",
+    training=f"{__name__}.training:CountingTraining",
+    predictor=f"{__name__}.predictor:CountingPredictor",
+)
 
 
 def train_loop_per_worker(config: dict[str, Any]) -> None:
     """Trains the job `config`, a plain dict, on each worker of a TorchTrainer."""
-    from raytrain_jobs.runtime.ray_worker import train_on_ray_worker
-    from raytrain_jobs.tasks.counting.task import CountingTask
-
-    train_on_ray_worker(CountingTask, {"task": "counting", **config})
+    tasks.train_loop_per_worker({"task": "counting", **config})

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from raytrain_jobs.config.image_job import BackboneSection, ImageDataSection, ImageJob
 from raytrain_jobs.config.job import FactorySection
 from raytrain_jobs.config.section import (
     Auto,
@@ -18,10 +19,10 @@ from raytrain_jobs.config.section import (
     Whole,
     key_error,
 )
-from raytrain_jobs.vision.config import BackboneSection, ImageData, ImageJob
+from raytrain_jobs.data.registry import format_key
 
 
-def _read_end(end: Any) -> Any:
+def _read_end(end: object) -> object:
     if end in (math.inf, "inf", "none"):
         return None
     return int(end) if isinstance(end, float) and end.is_integer() else end
@@ -32,7 +33,7 @@ Bins = list[Annotated[list[_UpperEnd], Field(min_length=2, max_length=2)]]
 _TRANSPORT_KEYS = ("ot_weight", "tv_weight", "ot_regularisation", "ot_iterations", "normalised_coordinates")
 
 
-class Augment(FactorySection):
+class CountAugmentConfig(FactorySection):
     crop: Count = 448
     """Side of the training crops."""
     scale: Range = Field(default=[1.0, 2.0])
@@ -58,19 +59,17 @@ class Augment(FactorySection):
         return self
 
 
-class Data(ImageData):
-    format: Literal["auto", "shanghaitech", "qnrf", "nwpu", "jhu", "preprocessed", "cvat", "labelme", "coco", "csv"] = (
-        "auto"
-    )
+class CountDataConfig(ImageDataSection):
+    format: str = format_key("counting")
     """The layout of `root`."""
     categories: Annotated[list[Text], Field(min_length=1)] | None = None
     """The labels to count in CVAT, LabelMe and COCO files; by default all."""
     baseline_count: NonNegative | Auto = "auto"
     """The constant guess that scores are shown beside; by default the training images' mean count."""
-    augment: Augment = Field(default_factory=Augment)
+    augment: CountAugmentConfig = Field(default_factory=CountAugmentConfig)
 
 
-class Model(BackboneSection):
+class CountModelConfig(BackboneSection):
     backbone: str = "vgg19"
     """Any timm model, such as resnet18 or vgg19.tv_in1k."""
     stages: Count | None = None
@@ -113,7 +112,7 @@ def _check_bins(bins: Bins) -> None:
             raise key_error("bins", f"has a gap or an overlap after {[low, high]}; give each count one bin")
 
 
-class Loss(FactorySection):
+class CountLossConfig(FactorySection):
     count_term: Literal["dmcount", "mae", "mse"] = "dmcount"
     """What compares the density map with the labels: the whole loss of regression, and a part of DACE."""
     count_weight: NonNegative = 1.0
@@ -146,9 +145,9 @@ class CountingJob(ImageJob):
         "train": {"epochs": 100, "batch_size": 8},
     }
 
-    data: Data
-    model: Model = Field(default_factory=Model)
-    loss: Loss = Field(default_factory=Loss)
+    data: CountDataConfig
+    model: CountModelConfig = Field(default_factory=CountModelConfig)
+    loss: CountLossConfig = Field(default_factory=CountLossConfig)
 
     @model_validator(mode="after")
     def _check_counting(self) -> Self:

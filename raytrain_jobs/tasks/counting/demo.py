@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raytrain_jobs.storage.tables import csv_bytes
+from raytrain_jobs.storage.folder import csv_bytes
 
 _SIDE = 128
 

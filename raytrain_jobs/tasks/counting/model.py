@@ -1,15 +1,107 @@
 """From images, [B, 3, H, W] in 0..255, to maps by block, [B, 1 + channels, ceil(H / r), ceil(W / r)]."""
 
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import cast
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raytrain_jobs.tasks.counting.config import CountingJob, Model
-from raytrain_jobs.tasks.counting.heads import Head
-from raytrain_jobs.vision.backbones import Backbone, Normalise, pad_to_multiple, resize
-from raytrain_jobs.vision.norm import prepare_for_training
-from raytrain_jobs.vision.own_module import own_module
+from raytrain_jobs.models import backbones
+from raytrain_jobs.tasks.counting.config import Bins, CountingJob, CountLossConfig, CountModelConfig
+from raytrain_jobs.tasks.counting.losses import Terms, bin_loss, density_loss, zip_loss
+from raytrain_jobs.tasks.counting.points import bin_sums
 
 _WIDEST_FEATURES = 512
+
+
+class Head(ABC):
+    """One of three ways from a block's outputs to its count, with its loss and its starting point.
+
+    `outputs` is [B, channels, h, w]; `density` and `blocks` are [B, 1, h, w].
+    """
+
+    channels: int
+
+    def __init__(self, config: CountModelConfig, loss: CountLossConfig) -> None:
+        self._config, self._loss, self._bins = config, loss, cast(Bins, config.bins)
+
+    @abstractmethod
+    def density(self, outputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, density: Tensor, blocks: Tensor, points: list[Tensor]) -> Terms: ...
+
+    @abstractmethod
+    def first_bias(self, histogram: Tensor) -> Tensor:
+        """Outputs that predict the training labels' statistics. Without them, early steps only unlearn a crowd."""
+
+    def _expected_count(self, logits: Tensor) -> Tensor:
+        """Over the last bins, as many as there are logits."""
+        anchors = torch.tensor(self._config.anchors[-logits.shape[1] :]).to(logits, non_blocking=True)
+        return (logits.softmax(dim=1) * anchors.view(1, -1, 1, 1)).sum(dim=1, keepdim=True)
+
+    def _log_frequencies(self, histogram: Tensor) -> Tensor:
+        return (bin_sums(histogram, self._bins) + 1).log()
+
+
+class Regression(Head):
+    channels = 1
+
+    def density(self, outputs: Tensor) -> Tensor:
+        # Most blocks are empty, so behind ReLU one early step can silence them all for good.
+        return F.softplus(outputs)
+
+    def loss(self, outputs: Tensor, density: Tensor, blocks: Tensor, points: list[Tensor]) -> Terms:
+        return density_loss(density, blocks, points, self._config.reduction, self._loss)
+
+    def first_bias(self, histogram: Tensor) -> Tensor:
+        return ((histogram * torch.arange(len(histogram))).sum() / histogram.sum()).expm1().log().view(1)
+
+
+class Classification(Head):
+    """CLIP-EBC's blockwise classification: a logit for each bin of counts, [B, bins, h, w]."""
+
+    def __init__(self, config: CountModelConfig, loss: CountLossConfig) -> None:
+        super().__init__(config, loss)
+        self.channels = len(self._bins)
+
+    def density(self, outputs: Tensor) -> Tensor:
+        return self._expected_count(outputs)
+
+    def loss(self, outputs: Tensor, density: Tensor, blocks: Tensor, points: list[Tensor]) -> Terms:
+        count_term, parts = density_loss(density, blocks, points, self._config.reduction, self._loss)
+        parts["ce_loss"] = bin_loss(outputs, blocks, self._bins)
+        return parts["ce_loss"] + count_term, parts
+
+    def first_bias(self, histogram: Tensor) -> Tensor:
+        return self._log_frequencies(histogram).log_softmax(dim=0)
+
+
+class ZeroInflatedPoisson(Head):
+    """Two outputs for (always empty, Poisson), then one for each bin above zero."""
+
+    def __init__(self, config: CountModelConfig, loss: CountLossConfig) -> None:
+        super().__init__(config, loss)
+        self.channels = len(self._bins) + 1
+
+    def density(self, outputs: Tensor) -> Tensor:
+        return outputs[:, :2].softmax(dim=1)[:, 1:] * self._expected_count(outputs[:, 2:])
+
+    def loss(self, outputs: Tensor, density: Tensor, blocks: Tensor, points: list[Tensor]) -> Terms:
+        rate = self._expected_count(outputs[:, 2:])
+        return zip_loss(outputs[:, :2], outputs[:, 2:], rate, blocks, self._bins, self._loss)
+
+    def first_bias(self, histogram: Tensor) -> Tensor:
+        logs = self._log_frequencies(histogram)
+        gate = torch.stack([logs[0], logs[1:].logsumexp(dim=0)])
+        return torch.cat([gate.log_softmax(dim=0), logs[1:].log_softmax(dim=0)])
+
+
+def build_head(config: CountModelConfig, loss: CountLossConfig) -> Head:
+    kind = {"regression": Regression, "classification": Classification}.get(str(config.head), ZeroInflatedPoisson)
+    return kind(config, loss)
 
 
 class _OwnBackbone(nn.Module):
@@ -22,21 +114,18 @@ class _OwnBackbone(nn.Module):
             self.channels = module.eval()(torch.zeros(1, 3, 64, 64)).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        return resize(self.features(images), tuple(side // self._reduction for side in images.shape[-2:]))
+        return backbones.resize(self.features(images), tuple(side // self._reduction for side in images.shape[-2:]))
 
 
-class Counter(nn.Module):
+class CountingModel(nn.Module):
     """The first channel is the density, whose sum is the count; the others are the head's raw outputs."""
 
-    def __init__(self, config: Model, head: Head, pretrained: bool, own: nn.Module | None = None) -> None:
+    def __init__(self, config: CountModelConfig, head: Head, pretrained: bool, own: nn.Module | None = None) -> None:
         super().__init__()
         self._reduction, self._density = config.reduction, head.density
-        self.normalise = Normalise(config.backbone if own is None else None)
-        self.body = (
-            Backbone(config.backbone, pretrained, config.reduction, max(16, config.reduction), config.stages)
-            if own is None
-            else _OwnBackbone(own, config.reduction)
-        )
+        self.normalise = backbones.Normalise(config.backbone if own is None else None)
+        of_timm = partial(backbones.Backbone, config.backbone, pretrained, config.reduction, max(16, config.reduction))
+        self.body = of_timm(config.stages) if own is None else _OwnBackbone(own, config.reduction)
         self.head, width = nn.Sequential(), self.body.channels
         layers = [(outputs, 3) for outputs in config.decoder or []]
         if (layers[-1][0] if layers else width) > _WIDEST_FEATURES and config.head != "regression":
@@ -50,7 +139,7 @@ class Counter(nn.Module):
         nn.init.normal_(self.cls.weight, std=1e-3)  # small, so that the first bias decides
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.head(self.body(pad_to_multiple(self.normalise(images), self._reduction)))
+        features = self.head(self.body(backbones.pad_to_multiple(self.normalise(images), self._reduction)))
         # A count is the sum of thousands of small values, which half precision would bias.
         with torch.autocast(features.device.type, enabled=False):
             outputs = self.cls(features.float()).contiguous()
@@ -58,5 +147,5 @@ class Counter(nn.Module):
 
 
 def build_model(job: CountingJob, head: Head, pretrained: bool) -> nn.Module:
-    model = Counter(job.model, head, pretrained, own_module(job) if job.model.factory else None)
-    return prepare_for_training(model, model.body, job.model)
+    model = CountingModel(job.model, head, pretrained, backbones.own_module(job) if job.model.factory else None)
+    return backbones.prepare_for_training(model, model.body, job.model)

@@ -2,12 +2,19 @@
 
 from typing import Any
 
+from raytrain_jobs import tasks
+from raytrain_jobs.tasks.rendering.config import RenderingJob
+
 __all__ = ["train_loop_per_worker"]
+
+TASK = tasks.TaskDefinition(
+    RenderingJob,
+    data=f"{__name__}.data:RenderingData",
+    training=f"{__name__}.training:RenderingTraining",
+    predictor=f"{__name__}.predictor:RenderingPredictor",
+)
 
 
 def train_loop_per_worker(config: dict[str, Any]) -> None:
     """Trains the job `config`, a plain dict, on each worker of a TorchTrainer."""
-    from raytrain_jobs.runtime.ray_worker import train_on_ray_worker
-    from raytrain_jobs.tasks.rendering.task import RenderingTask
-
-    train_on_ray_worker(RenderingTask, {"task": "rendering", **config})
+    tasks.train_loop_per_worker({"task": "rendering", **config})

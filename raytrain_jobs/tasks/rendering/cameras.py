@@ -1,15 +1,28 @@
 """The one camera model: x_camera = R x + T, with x right, y down and z forward. Pixel centres are integers."""
 
+import math
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 import torch
+import torch.nn.functional as F
+from scipy.spatial.transform import Rotation
 from torch import Tensor
+
+_WIDEST_TURN = math.radians(30)
+_DEPTH_OVER_WIDTH = 0.35
+
+
+def distortion_keys(fisheye: bool) -> tuple[str, ...]:
+    """OpenCV's coefficients, in the order of `Lens.distortion`."""
+    return ("k1", "k2", "k3", "k4") if fisheye else ("k1", "k2", "p1", "p2", "k3")
 
 
 @dataclass(frozen=True)
 class Lens:
+    """Intrinsics in pixels, with OpenCV's distortion coefficients."""
+
     width: int
     height: int
     fx: float
@@ -18,7 +31,6 @@ class Lens:
     cy: float
     skew: float = 0.0
     distortion: tuple[float, ...] = ()
-    """OpenCV's k1, k2, p1, p2, k3; for a fisheye, k1 to k4."""
     fisheye: bool = False
 
     @classmethod
@@ -49,6 +61,8 @@ class Lens:
 
 @dataclass(frozen=True, eq=False)
 class Camera:
+    """A lens and a world-to-camera pose, [3, 3] and [3], with OpenCV's axes: x right, y down, z forward."""
+
     lens: Lens
     rotation: np.ndarray
     translation: np.ndarray
@@ -75,10 +89,8 @@ class Camera:
         """
         rows, columns = np.divmod(pixels.numpy(), self.lens.width)
         plane = self.lens.to_plane(np.stack([columns, rows], axis=1).astype(np.float64))
-        directions = torch.from_numpy(
-            plane[:, :1] * self.rotation[0] + plane[:, 1:] * self.rotation[1] + self.rotation[2]
-        )
-        return torch.from_numpy(self.origin).float().expand(len(pixels), 3), directions.float()
+        directions = plane[:, :1] * self.rotation[0] + plane[:, 1:] * self.rotation[1] + self.rotation[2]
+        return torch.from_numpy(self.origin).float().expand(len(pixels), 3), torch.from_numpy(directions).float()
 
     def all_rays(self) -> tuple[Tensor, Tensor]:
         return self.rays(torch.arange(self.lens.width * self.lens.height))
@@ -86,26 +98,22 @@ class Camera:
     def project(self, points: np.ndarray) -> np.ndarray:
         """World points, [N, 3], to pixels, [N, 2]. Points behind the camera get -1."""
         local, lens = points @ self.rotation.T + self.translation, self.lens
+        plane = local[:, :2] / local[:, 2:]
         if lens.fisheye:
-            plane = cv2.fisheye.distortPoints(
-                (local[:, :2] / local[:, 2:])[:, None], np.eye(3), np.array(lens.distortion)
-            )[:, 0]
+            plane = cv2.fisheye.distortPoints(plane[:, None], np.eye(3), np.array(lens.distortion))[:, 0]
         else:
-            plane = _distort(local[:, :2] / local[:, 2:], *lens.distortion)
+            plane = _distort(plane[:, 0], plane[:, 1], lens.distortion)
         pixels = plane @ np.array([[lens.fx, 0], [lens.skew, lens.fy]]) + (lens.cx, lens.cy)
         return np.where(local[:, 2:] > 0, pixels, -1)
 
 
-def _distort(
-    plane: np.ndarray, k1: float = 0, k2: float = 0, p1: float = 0, p2: float = 0, k3: float = 0
-) -> np.ndarray:
+def _distort(x: np.ndarray, y: np.ndarray, distortion: tuple[float, ...]) -> np.ndarray:
     """cv2.projectPoints would also compute 30 derivatives for each of a lattice's millions of points."""
-    x, y = plane.T
+    k1, k2, p1, p2, k3, *_ = (*distortion, 0, 0, 0, 0, 0)
     r2 = x * x + y * y
     radial = 1 + r2 * (k1 + r2 * (k2 + r2 * k3))
-    return np.stack(
-        [x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x), y * radial + p1 * (r2 + 2 * y * y) + 2 * p2 * x * y], 1
-    )
+    across = x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x)
+    return np.stack([across, y * radial + p1 * (r2 + 2 * y * y) + 2 * p2 * x * y], 1)
 
 
 def focus_of(cameras: list[Camera]) -> tuple[np.ndarray, float]:
@@ -116,3 +124,55 @@ def focus_of(cameras: list[Camera]) -> tuple[np.ndarray, float]:
     pull = 1e-4 * np.eye(3)
     focus = np.linalg.solve(across.mean(0) + pull, np.einsum("nij,nj->i", across + pull, origins) / len(cameras))
     return focus, float(np.median(np.linalg.norm(origins - focus, axis=1))) or 1.0
+
+
+def middle_pose(cameras: list[Camera]) -> np.ndarray:
+    """World to camera, 4 x 4."""
+    rotation = Rotation.from_matrix([camera.rotation for camera in cameras]).mean().as_matrix()
+    centre = np.mean([camera.origin for camera in cameras], axis=0)
+    return np.vstack([np.column_stack([rotation, -rotation @ centre]), [0, 0, 0, 1]])
+
+
+def face_forward(cameras: list[Camera], nearest: float) -> bool:
+    pose = middle_pose(cameras)
+    is_aligned = all(camera.rotation[2] @ pose[2, :3] > math.cos(_WIDEST_TURN) for camera in cameras)
+    return is_aligned and all(np.linalg.norm(pose[:3] @ [*camera.origin, 1]) < nearest for camera in cameras)
+
+
+def fit_ndc(cameras: list[Camera], nearest: float) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix to normalised device coordinates (NDC), and the box there that holds all that the cameras see.
+
+    NDC is the view through the middle camera, with depth as disparity. Everything from the near plane to infinity
+    then fits into a box, and rays stay straight.
+    """
+    near = 0.9 * nearest
+    matrix = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, -near], [0, 0, 1, 0]]) @ middle_pose(cameras)
+    ends = []
+    for camera in cameras:
+        width, height = camera.lens.width, camera.lens.height
+        corners = torch.tensor([0, width - 1, width * (height - 1), width * height - 1])
+        starts, spans = rays_to_ndc(torch.from_numpy(matrix).float(), *camera.rays(corners))
+        ends += [starts, starts + spans]
+    box = np.stack([torch.cat(ends).amin(0), torch.cat(ends).amax(0)]).astype(float)
+    depth = _DEPTH_OVER_WIDTH * (box[1] - box[0])[:2].max()
+    matrix[2] *= depth
+    box[:, 2] = 0, depth
+    return matrix, box
+
+
+def rays_to_ndc(matrix: Tensor, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    """Rays that run from the near plane, at 0, to infinity, at 1."""
+    with torch.autocast(origins.device.type, enabled=False):
+        starts, ends = F.pad(origins, (0, 1), value=1) @ matrix.T, F.pad(directions, (0, 1)) @ matrix.T
+    ends = torch.where(ends[:, 3:] > 1e-3, ends, ends.new_tensor([1e3, 1e3, 1, 1]))  # what looks away misses the box
+    starts = starts - ends * (starts[:, 2:3] / ends[:, 2:3])
+    starts = starts[:, :3] / starts[:, 3:]
+    return starts, ends[:, :3] / ends[:, 3:] - starts
+
+
+def ndc_to_world(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Back to the world. What lies at infinity comes to rest at 50 times the near plane's depth."""
+    farthest = 0.98 * np.linalg.norm(matrix[2, :3]) / np.linalg.norm(matrix[3, :3])
+    homogeneous = np.column_stack([points[:, :2], points[:, 2].clip(max=farthest), np.ones(len(points))])
+    world = homogeneous @ np.linalg.inv(matrix).T
+    return world[:, :3] / world[:, 3:]

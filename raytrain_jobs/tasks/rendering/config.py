@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, largest_divisor
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Whole, key_error
+from raytrain_jobs.data.registry import format_key
 
 
 def _check_box(corners: list[list[float]]) -> list[list[float]]:
@@ -19,11 +20,12 @@ Box = Annotated[list[list[float]], AfterValidator(_check_box)]
 _Samples = Annotated[int, Field(ge=3)]
 
 
+_Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
 _Row = Annotated[list[float], Field(min_length=4, max_length=4)]
 
 
-class Data(DataSection, FactorySection):
-    format: Literal["auto", "blender", "transforms", "colmap", "llff", "zju_mocap", "easymocap"] = "auto"
+class RenderDataConfig(DataSection, FactorySection):
+    format: str = format_key("rendering")
     """The layout of `root`; `transforms` is instant-ngp's and nerfstudio's."""
     scale: Positive = 1.0
     """Resizes the images and their intrinsics."""
@@ -34,7 +36,7 @@ class Data(DataSection, FactorySection):
     near: NonNegative | Auto = "auto"
     """The least depth in a scene: 2 for Blender, or from the data. Raise it if floaters form near the cameras."""
     warp: Annotated[list[_Row], Field(min_length=4, max_length=4)] | Auto | None = "auto"
-    """A projective matrix from the world to the field's space. `auto` makes one for forward-facing captures."""
+    """A projective matrix from the world to the field's space (NDC). `auto` makes one for forward-facing captures."""
     views_per_micro_batch: Count | None = None
     """How many views a micro-batch draws its rays from: about 16 for scenes, and 1 for Neural Body."""
     holdout_every: Annotated[int, Field(ge=2)] = 8
@@ -75,9 +77,7 @@ class Grid(_Field):
     name: Literal["grid"]
     resolution: Annotated[int, Field(ge=4)] = 32
     """The grid starts with this number, cubed, of voxels."""
-    growth: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] = Field(
-        default=[[200, 64], [500, 100], [1000, 150]]
-    )
+    growth: list[_Pair] = Field(default=[[200, 64], [500, 100], [1000, 150]])
     """Pairs [step, resolution]: then the grid is cropped to what is solid, refined, and emptied elsewhere."""
 
 
@@ -125,7 +125,7 @@ class NeuralBody(_Field):
         return self
 
 
-class Loss(FactorySection):
+class RenderLossConfig(FactorySection):
     distortion: NonNegative = 0.0
     """Weight of a regulariser that gathers each ray's weight in one place, against floaters in photographs."""
 
@@ -139,9 +139,9 @@ class RenderingJob(Job):
     default_micro_batch_size = 1024
     inference_keys = ("data.root", "model.chunk", "model.supersampling", "model.mesh_voxel", "model.mesh_density")
 
-    data: Data
+    data: RenderDataConfig
     model: Annotated[Grid | Nerf | NeuralBody, Field(discriminator="name")]
-    loss: Loss = Field(default_factory=Loss)
+    loss: RenderLossConfig = Field(default_factory=RenderLossConfig)
 
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,8 +173,6 @@ class RenderingJob(Job):
         if is_body:
             self.data.refuse_unused("box", "near", because="on Neural Body, which follows the body", section="data.")
         if isinstance(self.data.warp, list) and (is_body or "auto" in (self.data.box, self.data.near)):
-            raise key_error(
-                "data.warp", "is a matrix, which needs a still scene, data.box and data.near; set it to auto"
-            )
+            raise key_error("data.warp", "is a matrix, which needs a still scene, data.box and data.near; use auto")
         self.train.refuse_unused("compile", because="on fields, whose shapes change at every step", section="train.")
         return self

@@ -35,6 +35,7 @@ def even_depths(near: Tensor, far: Tensor, count: int, jitter: bool) -> Tensor:
 
 
 def midpoints(depths: Tensor) -> Tensor:
+    """[rays, samples] to [rays, samples - 1]."""
     return (depths[:, 1:] + depths[:, :-1]) / 2
 
 
@@ -64,10 +65,12 @@ def transmittance(thickness: Tensor) -> Tensor:
 
 
 def sample_weights(thickness: Tensor) -> Tensor:
+    """Each sample's share of its ray's colour, from optical thickness; both are [rays, samples]."""
     return -torch.expm1(-thickness) * transmittance(thickness)
 
 
 def composite(traced: Traced, background: float) -> dict[str, Tensor]:
+    """`rgb_map` [rays, 3], and the opacity, depth and disparity maps, [rays]."""
     opacity, depth = traced.weights.sum(1), (traced.weights * traced.depths).sum(1)
     return {
         "rgb_map": (traced.weights[..., None] * traced.colours).sum(1) + background * (1 - opacity[:, None]),

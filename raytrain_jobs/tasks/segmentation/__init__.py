@@ -2,12 +2,19 @@
 
 from typing import Any
 
+from raytrain_jobs import tasks
+from raytrain_jobs.tasks.segmentation.config import SegmentationJob
+
 __all__ = ["train_loop_per_worker"]
+
+TASK = tasks.TaskDefinition(
+    SegmentationJob,
+    data=f"{__name__}.data:SegmentationData",
+    training=f"{__name__}.training:SegmentationTraining",
+    predictor=f"{__name__}.predictor:SegmentationPredictor",
+)
 
 
 def train_loop_per_worker(config: dict[str, Any]) -> None:
     """Trains the job `config`, a plain dict, on each worker of a TorchTrainer."""
-    from raytrain_jobs.runtime.ray_worker import train_on_ray_worker
-    from raytrain_jobs.tasks.segmentation.task import SegmentationTask
-
-    train_on_ray_worker(SegmentationTask, {"task": "segmentation", **config})
+    tasks.train_loop_per_worker({"task": "segmentation", **config})

@@ -1,17 +1,24 @@
-"""What the values in masks mean: settled from the evidence of all masks, and then applied to each."""
+"""What the values in masks mean: from a table beside the data, or from the evidence of all masks."""
 
+import csv
+import re
 from collections import Counter
-from itertools import pairwise
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from raytrain_jobs.engine.findings import assume
+from raytrain_jobs.config.text_files import read_json, read_text
+from raytrain_jobs.data.listing import child
+from raytrain_jobs.data.validation import assume
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.tasks.segmentation.config import Data
-from raytrain_jobs.tasks.segmentation.masks import IGNORED
-from raytrain_jobs.tasks.segmentation.records import Layout
+from raytrain_jobs.tasks.segmentation import masks
+from raytrain_jobs.tasks.segmentation.config import SegDataConfig
+from raytrain_jobs.tasks.segmentation.masks import IGNORED, MaskLayout, MaskRecord
 
 STRAY = -2
 _WHITE, _WHITE_16_BIT = 255, 2**16 - 1
@@ -19,9 +26,17 @@ _LEAST_EDGE_GREYS = 8
 _MOST_EDGE_SHARE = 0.2
 _MOST_STRAY_SHARE = 0.01
 _MOST_LISTED_VALUES = 64
+Colour = tuple[int, int, int]
+_MOST_BYTES = 2**24
+_VOID = ("void", "ignore", "__ignore__", "unlabeled", "unlabelled")
+_TITLES = (("r", "red"), ("g", "green"), ("b", "blue"), ("name", "class_name", "label", "class"))
+_NUMBER = r"\"?(\d{1,3})(?:[.,]0+(?![\d.]|,\d))?\"?"
+_RGB = rf"{_NUMBER}[\s,;|]+{_NUMBER}[\s,;|]+{_NUMBER}"
+_COLOUR_FIRST = re.compile(rf"{_RGB}[\s,;|]+(?P<name>.*[^\s,;|])[\s,;|]*")
+_NAME_FIRST = re.compile(rf"(?P<name>.+?)[\s,;:|]+{_RGB}(?::.*|[\s,;|]*)")
 
 
-def resolve_classes(config: Data, layout: Layout, pixels: Counter[int], files: Counter[int]) -> None:
+def resolve_classes(config: SegDataConfig, layout: MaskLayout, pixels: Counter[int], files: Counter[int]) -> None:
     """Settles `mask_values`, `ignore` and `classes`. The counters say how many pixels and masks have each value."""
     names = layout.class_names if config.classes == "auto" else None
     given = names or config.classes
@@ -32,9 +47,8 @@ def resolve_classes(config: Data, layout: Layout, pixels: Counter[int], files: C
     if config.ignore == "auto":
         config.ignore = _void(config, layout, count, values)
     if isinstance(config.mask_values, list) and count not in (None, len(config.mask_values)):
-        raise InputError(
-            f"data.mask_values is {config.mask_values}, but there are {count} classes; give a value for each."
-        )
+        problem = f"data.mask_values is {config.mask_values}, but there are {count} classes"
+        raise InputError(f"{problem}; give a value for each.")
     if config.mask_values == "binary":
         if count not in (None, 2):
             raise InputError(f"data.mask_values is binary, but there are {count} classes; name two in data.classes.")
@@ -60,7 +74,7 @@ def _are_even(values: list[int]) -> bool:
 
 
 def _meaning(
-    config: Data, layout: Layout, count: int | None, values: list[int], pixels: Counter[int]
+    config: SegDataConfig, layout: MaskLayout, count: int | None, values: list[int], pixels: Counter[int]
 ) -> Literal["index", "binary"] | list[int]:
     values = [value for value in values if value != config.ignore]
     white = _WHITE_16_BIT if _WHITE_16_BIT in values else _WHITE
@@ -82,23 +96,19 @@ def _meaning(
     below_void = [value for value in values if value != white]
     if count is not None and (layout.class_names or len(values) != count):
         return "index"
-    if (
-        (others and (_is_dense(below_void) if count is None else below_void[-1] < count))
-        or {0, 1} <= {*values}
-        or {1, 2} <= {*values}
-    ):
+    are_numbered = others and (_is_dense(below_void) if count is None else below_void[-1] < count)
+    if are_numbered or {0, 1} <= {*values} or {1, 2} <= {*values}:
         return "index"
     if len(values) > _MOST_LISTED_VALUES:
         raise InputError(f"{found}, which do not look like classes 0, 1, 2...; set data.classes or data.mask_values.")
     if white in values and config.ignore == "auto" and not _are_even(values):
-        raise InputError(
-            f"{found}. If {white} is a class, set data.ignore=none; if it is void, set data.ignore={white}."
-        )
+        fix = f"If {white} is a class, set data.ignore=none; if it is void, set data.ignore={white}"
+        raise InputError(f"{found}. {fix}.")
     assume(f"The mask values {name_some(values, 8)} are the classes, in that order (data.mask_values).")
     return values
 
 
-def _void(config: Data, layout: Layout, count: int | None, values: list[int]) -> int | None:
+def _void(config: SegDataConfig, layout: MaskLayout, count: int | None, values: list[int]) -> int | None:
     if config.mask_values != "index":
         return None
     if _WHITE_16_BIT in values:
@@ -111,7 +121,7 @@ def _void(config: Data, layout: Layout, count: int | None, values: list[int]) ->
     return void
 
 
-def classes_of(values: np.ndarray, config: Data, layout: Layout) -> np.ndarray:
+def classes_of(values: np.ndarray, config: SegDataConfig, layout: MaskLayout) -> np.ndarray:
     """Mask values as classes, IGNORED or STRAY."""
     count = len(config.class_names)
     if config.mask_values == "binary":
@@ -127,7 +137,7 @@ def classes_of(values: np.ndarray, config: Data, layout: Layout) -> np.ndarray:
     return np.where((values == IGNORED) | (values == config.ignore), IGNORED, classes)
 
 
-def _go_by_name(layout: Layout, trained: list[str]) -> bool:
+def _go_by_name(layout: MaskLayout, trained: list[str]) -> bool:
     """Another export may list the classes otherwise. Where masks are only numbered, a new name is a renaming."""
     own = layout.class_names or []
     shared = set(own[1:]) & set(trained)
@@ -135,7 +145,7 @@ def _go_by_name(layout: Layout, trained: list[str]) -> bool:
     return own != trained and (is_moved or bool(shared and layout.depends_on))
 
 
-def stray_fault(path: Path, strays: list[int], config: Data, layout: Layout) -> str:
+def stray_fault(path: Path, strays: list[int], config: SegDataConfig, layout: MaskLayout) -> str:
     own = layout.class_names or []
     if names := [own[value] for value in strays if 0 <= value < len(own)]:
         return f"{path} has the class {name_some(names, 3)}, which data.classes lacks; add it there."
@@ -145,3 +155,84 @@ def stray_fault(path: Path, strays: list[int], config: Data, layout: Layout) -> 
         f"{path} has the value {name_some(sorted(strays), 3)}, which is neither one of the {count} classes "
         f"({allowed}) nor data.ignore ({config.ignore}); correct the mask, data.classes or data.ignore."
     )
+
+
+def with_table(layout: MaskLayout, root: Path, config: SegDataConfig) -> MaskLayout:
+    if path := child(root, *masks.COLOUR_TABLES):
+        return _with_colours(layout, path, config)
+    if path := child(root, "id2label.json"):
+        content = read_json(path)
+        if not isinstance(content, dict) or content.keys() != {str(number) for number in range(len(content))}:
+            raise InputError(f'{path} must name each of the classes "0", "1", "2"...; correct it.')
+        return replace(layout, class_names=[str(content[str(number)]) for number in range(len(content))])
+    if path := child(root, "class_names.txt", "classes.txt"):
+        lines = (line.strip() for line in read_text(path, _MOST_BYTES).split("\n"))
+        return replace(layout, class_names=[line for line in lines if line not in ("", "__ignore__")])
+    return layout
+
+
+def read_colour_table(path: Path) -> dict[Colour, str]:
+    """Columns by a header, or else lines of `R G B name`, `name,r,g,b` or CVAT's `name:r,g,b::`."""
+    table: dict[Colour, str] = {}
+    for number, line in enumerate(_in_plain_order(read_text(path, _MOST_BYTES).split("\n")), start=1):
+        line = line.strip()[:300]
+        is_comment = line.startswith("#") and not re.match(r"#[A-Z/0]+[!?A] ", line)  # not a spreadsheet's #REF!
+        match = None if is_comment else _COLOUR_FIRST.fullmatch(line) or _NAME_FIRST.fullmatch(line)
+        if match is None:
+            is_row = table or len(re.findall(r"(?<![\w-])\d+(?![\w-])", line)) > 1
+            if is_row and line.strip(',;|\t "') and not is_comment:
+                raise InputError(f"{path}, line {number}, is not a name and a colour; write it as `R G B name`.")
+            continue
+        name = next(csv.reader([match["name"]], delimiter="\t"))[0].strip()
+        red, green, blue = map(int, match.groups()[:3] if match.re is _COLOUR_FIRST else match.groups()[1:])
+        if max(red, green, blue) > 255 or table.setdefault((red, green, blue), name) != name:
+            raise InputError(f"{path}, line {number}, has a colour that is taken or beyond 255; correct it.")
+    if len(table) < 2:
+        raise InputError(f"{path} lists fewer than two colours; write a line `R G B name` for each class.")
+    return table
+
+
+def _in_plain_order(lines: list[str]) -> list[str]:
+    """Below a header, a row becomes `R G B name`, whatever its columns and their order."""
+    for (number, line), delimiter in product(enumerate(lines[:20]), ",;\t|"):
+        titles = [cell.strip(' "#').lower() for cell in line.split(delimiter)]
+        found = [next((titles.index(word) for word in words if word in titles), None) for words in _TITLES]
+        if None not in found:
+            reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+            rows = (next(reader([row[:1000]]), []) for row in lines[number + 1 :])
+            plain = (" ".join(row[i].strip() for i in found if i is not None and i < len(row)) for row in rows)
+            return [*[""] * (number + 1), *plain]
+    return lines
+
+
+def _are_indices(layout: MaskLayout, table: dict[Colour, str]) -> bool:
+    """Whether a mask of one channel counts the table's lines. Else its greys are colours like any other."""
+    records = [record for records in layout.splits.values() for record in records][:20]
+    with suppress(InputError):  # the scan names the file
+        return any(len(set(rgb)) > 1 for rgb in table) and not any(masks.has_colours(one.mask) for one in records)
+    return False
+
+
+def _with_colours(layout: MaskLayout, path: Path, config: SegDataConfig) -> MaskLayout:
+    table = read_colour_table(path)
+    names = list(dict.fromkeys(table.values()))
+    # With one other class, the unlabelled pixels are what it is to be told from.
+    void = [name for name in names if name.lower() in _VOID and len(names) > 2 and config.ignore is not None]
+    names = [name for name in names if name not in void]
+    if void:
+        assume(f"The colour of {name_some(void)} in {path.name} is ignored; data.ignore=none makes it a class.")
+    classes = {int.from_bytes(rgb): IGNORED if name in void else names.index(name) for rgb, name in table.items()}
+    are_indices = _are_indices(layout, table)
+
+    def decode(record: MaskRecord) -> np.ndarray:
+        if are_indices and not masks.has_colours(record.mask):
+            lookup = np.array([*classes.values(), *range(len(classes), 2**16)], np.int32)
+            return lookup[masks.read_mask(record.mask).clip(0, 2**16 - 1)]
+        present, places = np.unique(masks.read_colours(record.mask), return_inverse=True)
+        unknown = [tuple(colour.to_bytes(3)) for colour in present.tolist() if colour not in classes]
+        if unknown and config.unknown_colors == "refuse":
+            problem = f"{record.mask} has colours that {path.name} lacks: {name_some(unknown, 3)}"
+            raise InputError(f"{problem}; add them, or set data.unknown_colors=ignore.")
+        return np.array([classes.get(colour, IGNORED) for colour in present.tolist()], np.int32)[places]
+
+    return replace(layout, class_names=names, decode=decode, depends_on=(classes, config.unknown_colors, are_indices))

@@ -4,9 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
+from raytrain_jobs.config.image_job import BackboneSection, ImageDataSection, ImageJob
 from raytrain_jobs.config.job import FactorySection
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Text, Whole, key_error
-from raytrain_jobs.vision.config import BackboneSection, ImageData, ImageJob
+from raytrain_jobs.data.registry import format_key
 
 Architecture = Literal[
     "deeplabv3",
@@ -24,10 +25,11 @@ Architecture = Literal[
     "upernet",
 ]
 _MOST = 2**15 - 1
+_ClassNames = Annotated[list[Text], Field(min_length=2, max_length=_MOST)]
 _DILATED = ("deeplabv3", "deeplabv3plus", "smp_deeplabv3")
 
 
-class Augment(FactorySection):
+class SegAugmentConfig(FactorySection):
     crop: Count = 512
     """Side of the training crops."""
     method: Literal["resized_crop", "scale_crop"] = "resized_crop"
@@ -52,12 +54,10 @@ class Augment(FactorySection):
         return self
 
 
-class Data(ImageData):
-    format: Literal["auto", "camvid", "voc", "cityscapes", "ade20k", "folders", "parquet", "coco"] = "auto"
+class SegDataConfig(ImageDataSection):
+    format: str = format_key("segmentation")
     """The layout of `root`."""
-    classes: (
-        Annotated[list[Text], Field(min_length=2, max_length=_MOST)] | Annotated[int, Field(ge=2, le=_MOST)] | Auto
-    ) = "auto"
+    classes: _ClassNames | Annotated[int, Field(ge=2, le=_MOST)] | Auto = "auto"
     """Class names in the order of their mask values, or their number; by default the layout's or the masks'."""
     ignore: Whole | Auto | None = "auto"
     """The mask value that is neither trained on nor scored: 11 in CamVid, and else 255 unless that is a class."""
@@ -65,7 +65,7 @@ class Data(ImageData):
     """Whether a mask's value is the class's `index`, or `binary` (white from 128); or the value of each class."""
     unknown_colors: Literal["refuse", "ignore"] = "refuse"
     """For colour masks: what becomes of a colour that the table lacks."""
-    augment: Augment = Field(default_factory=Augment)
+    augment: SegAugmentConfig = Field(default_factory=SegAugmentConfig)
 
     @property
     def class_names(self) -> list[str]:
@@ -73,7 +73,7 @@ class Data(ImageData):
         return cast(list[str], self.classes)
 
 
-class Model(BackboneSection):
+class SegModelConfig(BackboneSection):
     backbone: str = "resnext101_32x8d"
     """Any timm model, such as resnet18 or resnet50.a1_in1k."""
     architecture: Architecture = "deeplabv3"
@@ -87,9 +87,9 @@ class Model(BackboneSection):
     options: dict[str, Any] = Field(default_factory=dict)
     """Further arguments for segmentation-models-pytorch, such as decoder_channels; or settings for your factory."""
     flip: bool = False
-    """In inference, average the class probabilities with those of the mirrored image."""
+    """Test-time augmentation: average the class probabilities with those of the mirrored image."""
     scales: Annotated[list[Annotated[float, Field(ge=0.1, le=4)]], Field(min_length=1)] = Field(default=[1.0])
-    """In inference, average the class probabilities over the image at these sizes."""
+    """Test-time augmentation: average the class probabilities over the image at these sizes."""
 
     @model_validator(mode="after")
     def _check_architecture(self) -> Self:
@@ -102,7 +102,7 @@ class Model(BackboneSection):
         return self
 
 
-class Loss(FactorySection):
+class SegLossConfig(FactorySection):
     reduction: Literal["mean", "hard_mining"] = "mean"
     """Average the cross-entropy over labelled pixels, or over each image's hardest pixels."""
     hard_fraction: Annotated[float, Field(gt=0, le=1)] = 0.25
@@ -140,6 +140,6 @@ class SegmentationJob(ImageJob):
         "train": {"epochs": 30, "batch_size": 8},
     }
 
-    data: Data
-    model: Model = Field(default_factory=Model)
-    loss: Loss = Field(default_factory=Loss)
+    data: SegDataConfig
+    model: SegModelConfig = Field(default_factory=SegModelConfig)
+    loss: SegLossConfig = Field(default_factory=SegLossConfig)

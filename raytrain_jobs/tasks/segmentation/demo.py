@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from raytrain_jobs.tasks.segmentation.metrics import confusion_matrix, summarise_confusion
+from raytrain_jobs.tasks.segmentation.training import confusion_matrix, summarise_confusion
 
 CLASSES = ["ground", "disc", "box", "triangle"]
 _COLOURS = np.array([[110, 120, 110], [205, 80, 70], [70, 110, 205], [215, 190, 70]])
@@ -47,6 +47,5 @@ def baseline(root: Path, metrics: dict[str, float]) -> float:
     """The validation mIoU of calling everything ground."""
     masks = [np.array(Image.open(path)) for path in sorted((root / "masks" / "val").glob("*.png"))]
     labels = torch.from_numpy(np.concatenate([mask.ravel() for mask in masks])).long()
-    return summarise_confusion(confusion_matrix(labels, torch.zeros_like(labels), len(CLASSES)), CLASSES).metrics[
-        "miou"
-    ]
+    confusion = confusion_matrix(labels, torch.zeros_like(labels), len(CLASSES))
+    return summarise_confusion(confusion, CLASSES).metrics["miou"]

@@ -2,25 +2,17 @@
 
 import inspect
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import segmentation_models_pytorch as smp
 import torch
 from torch import Tensor, nn
 
-from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.segmentation.config import Model, SegmentationJob
-from raytrain_jobs.tasks.segmentation.deeplab import DeepLabV3Head
-from raytrain_jobs.vision.backbones import (
-    Backbone,
-    Normalise,
-    any_size_options,
-    pad_to_multiple,
-    pretrained_options,
-    resize,
-)
-from raytrain_jobs.vision.norm import prepare_for_training
-from raytrain_jobs.vision.own_module import own_module
+from raytrain_jobs.errors import InputError, explained
+from raytrain_jobs.inference.tiling import infer
+from raytrain_jobs.models import backbones
+from raytrain_jobs.tasks.segmentation.config import SegmentationJob, SegModelConfig
 
 # Arguments of segmentation-models-pytorch that other keys set, or that would change what a model returns.
 _NOT_OPTIONS = {
@@ -29,6 +21,8 @@ _NOT_OPTIONS = {
 }
 # These pool their features, which a smaller input would use up.
 _LEAST_SIDE = {"pan": 128, "pspnet": 64}
+_UNBUILDABLE = (TypeError, ValueError, AssertionError, RuntimeError, AttributeError)
+_SLOPE = 0.01
 
 
 def _plain(logits: Tensor) -> Tensor:
@@ -48,39 +42,34 @@ class _Sum(nn.Module):
 
 
 class DeepLabV3(nn.Module):
-    def __init__(self, config: Model, class_count: int, crop: int, pretrained: bool) -> None:
+    """Images [B, 3, H, W] to logits [B, classes, H, W], by atrous pooling over a dilated backbone."""
+
+    def __init__(self, config: SegModelConfig, class_count: int, crop: int, pretrained: bool) -> None:
         super().__init__()
         stride, width = config.output_stride, config.head_channels
         pool_window = max(1, round(crop / stride)) if config.pooling == "sliding" else None
-        self.normalise = Normalise(config.backbone)
-        self.body = Backbone(config.backbone, pretrained, stride, dilate_to=stride)
+        self.normalise = backbones.Normalise(config.backbone)
+        self.body = backbones.Backbone(config.backbone, pretrained, stride, dilate_to=stride)
         self.head = DeepLabV3Head(self.body.channels, width, width, stride, pool_window)
         self.cls = nn.Conv2d(width, class_count, 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        return resize(_plain(self.cls(self.head(self.body(self.normalise(images))))), images.shape[-2:])
+        return backbones.resize(_plain(self.cls(self.head(self.body(self.normalise(images))))), images.shape[-2:])
 
 
 class SmpModel(nn.Module):
     """An architecture of segmentation-models-pytorch, with the same three parts."""
 
-    def __init__(self, config: Model, class_count: int, pretrained: bool) -> None:
+    def __init__(self, config: SegModelConfig, class_count: int, pretrained: bool) -> None:
         super().__init__()
-        with pretrained_options(config.backbone, pretrained) as source:
-            try:
-                network = _smp_class(config)(
-                    encoder_name=f"tu-{config.backbone}",
-                    encoder_weights=pretrained or None,
-                    classes=class_count,
-                    **smp_options(config),
-                    **source,
-                )
-            except (TypeError, ValueError, AssertionError, RuntimeError, AttributeError) as error:
-                raise InputError(
-                    f"model.architecture {config.architecture} cannot be built on model.backbone "
-                    f"{config.backbone} ({error}); change one of them, or model.options."
-                ) from error
-        self.normalise = Normalise(config.backbone)
+        problem = f"model.architecture {config.architecture} cannot be built on model.backbone {config.backbone}"
+        encoder = {"encoder_name": f"tu-{config.backbone}", "encoder_weights": pretrained or None}
+        with (
+            backbones.pretrained_options(config.backbone, pretrained) as source,
+            explained(_UNBUILDABLE, problem, "change one of them, or model.options"),
+        ):
+            network = _smp_class(config)(classes=class_count, **encoder, **_smp_options(config), **source)
+        self.normalise = backbones.Normalise(config.backbone)
         self.body, self.head, self.cls = network.encoder, network.decoder, network.segmentation_head
         if config.architecture == "fpn" and self.head.merge.policy == "add":
             self.head.merge = _Sum()
@@ -92,10 +81,10 @@ class SmpModel(nn.Module):
         self._least_side = _LEAST_SIDE.get(config.architecture, 0)
 
     def forward(self, images: Tensor) -> Tensor:
-        padded = pad_to_multiple(self.normalise(images), self._multiple, self._least_side)
+        padded = backbones.pad_to_multiple(self.normalise(images), self._multiple, self._least_side)
         features = self.body(padded)
         logits = self.cls(self.head(*features) if self._is_dpt else self.head(features))
-        return resize(_plain(logits), padded.shape[-2:])[..., : images.shape[-2], : images.shape[-1]]
+        return backbones.resize(_plain(logits), padded.shape[-2:])[..., : images.shape[-2], : images.shape[-1]]
 
 
 class OwnModel(nn.Module):
@@ -103,31 +92,35 @@ class OwnModel(nn.Module):
 
     def __init__(self, job: SegmentationJob) -> None:
         super().__init__()
-        self.normalise, self.body, self._class_count = Normalise(None), own_module(job), len(job.data.class_names)
+        self.normalise, self.body = backbones.Normalise(None), backbones.own_module(job)
+        self._class_count = len(job.data.class_names)
 
     def forward(self, images: Tensor) -> Tensor:
         logits = self.body(self.normalise(images))
         logits = logits["out"] if isinstance(logits, dict) else logits  # as torchvision's models return them
         if logits.ndim != 4 or logits.shape[1] != self._class_count:
-            raise InputError(
-                f"The module of model.factory returns {list(logits.shape)}; return [B, {self._class_count}, h, w]."
-            )
-        return resize(_plain(logits), images.shape[-2:])
+            wanted = f"[B, {self._class_count}, h, w]"
+            raise InputError(f"The module of model.factory returns {list(logits.shape)}; return {wanted}.")
+        return backbones.resize(_plain(logits), images.shape[-2:])
 
 
-def _smp_class(config: Model) -> Any:
+def _smp_class(config: SegModelConfig) -> Any:
     return smp.MODEL_ARCHITECTURES_MAPPING[config.architecture.removeprefix("smp_")]
 
 
-def smp_options(config: Model) -> dict[str, Any]:
+def check_options(config: SegModelConfig) -> None:
     accepted = inspect.signature(_smp_class(config).__init__).parameters
     known = [name for name in accepted if name not in _NOT_OPTIONS]
     for name in config.options.keys() - set(known):
         raise InputError(f"model.options.{name} is not an option of {config.architecture}; use {', '.join(known)}.")
+
+
+def _smp_options(config: SegModelConfig) -> dict[str, Any]:
+    check_options(config)
     options = dict(config.options)
     if "deeplab" in config.architecture:
         options["encoder_output_stride"] = config.output_stride
-    return options | any_size_options(config.backbone, {"features_only": True})
+    return options | backbones.any_size_options(config.backbone, {"features_only": True})
 
 
 def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:
@@ -139,4 +132,71 @@ def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:
         model = DeepLabV3(config, class_count, job.data.augment.crop, pretrained)
     else:
         model = SmpModel(config, class_count, pretrained)
-    return prepare_for_training(model, model.body, config)
+    return backbones.prepare_for_training(model, model.body, config)
+
+
+def _norm(channels: int) -> nn.Sequential:
+    return nn.Sequential(nn.BatchNorm2d(channels), nn.LeakyReLU(_SLOPE, inplace=True))
+
+
+def _convolution(inputs: int, outputs: int, dilation: int | None = None) -> nn.Conv2d:
+    """1 x 1, or with a dilation 3 x 3."""
+    layer = nn.Conv2d(inputs, outputs, 3 if dilation else 1, padding=dilation or 0, dilation=dilation or 1, bias=False)
+    nn.init.xavier_normal_(layer.weight, nn.init.calculate_gain("leaky_relu", _SLOPE))
+    return layer
+
+
+class DeepLabV3Head(nn.Module):
+    """[B, inputs, h, w] to [B, outputs, h, w].
+
+    Training pools over a whole crop. With `pool_window`, inference pools over that many features,
+    so a large image is seen as the crops were.
+    """
+
+    def __init__(self, inputs: int, hidden: int, outputs: int, stride: int, pool_window: int | None) -> None:
+        super().__init__()
+        dilations = [None, *(rate * 16 // stride for rate in (6, 12, 18))]
+        self.branches = nn.ModuleList(_convolution(inputs, hidden, dilation) for dilation in dilations)
+        self.branch_norm = _norm(4 * hidden)
+        self.project = _convolution(4 * hidden, outputs)
+        self.pool_in = _convolution(inputs, hidden)
+        self.pool_norm = _norm(hidden)
+        self.pool_project = _convolution(hidden, outputs)
+        self.out_norm = _norm(outputs)
+        self.pool_window = pool_window
+
+    def forward(self, features: Tensor) -> Tensor:
+        local = self.project(self.branch_norm(torch.cat([branch(features) for branch in self.branches], dim=1)))
+        pooled = self.pool_project(self.pool_norm(self.pool_in(self._pool(features))))
+        return self.out_norm(local + pooled)
+
+    def _pool(self, features: Tensor) -> Tensor:
+        if self.training or self.pool_window is None:
+            return features.mean(dim=(2, 3), keepdim=True)
+        down, across = (_window_means(side, self.pool_window, features) for side in features.shape[-2:])
+        return down @ features @ across.T
+
+
+def _window_means(length: int, window: int, like: Tensor) -> Tensor:
+    """Row i averages the window around i, moved inside. Unlike a pooling layer, a matrix exports at any size."""
+    places = torch.arange(length, device=like.device)
+    starts = torch.minimum(places - (window - 1) // 2, places[-1] + 1 - window).clamp(min=0)[:, None]
+    inside = ((places >= starts) & (places < starts + window)).to(like.dtype)
+    return inside / inside.sum(dim=1, keepdim=True)
+
+
+def infer_logits(model: nn.Module, images: Tensor, config: SegModelConfig) -> Tensor:
+    """With windows and test-time augmentation. Where views are averaged, it gives the log of the mean probabilities."""
+    size, views = images.shape[-2:], list(product(config.scales, [[], [3]] if config.flip else [[]]))
+    if views == [(1.0, [])]:
+        return infer(model, images, config)
+    total = torch.zeros((), device=images.device)
+    for scale, axes in views:
+        scaled = backbones.resize(images.float(), tuple(max(1, round(side * scale)) for side in size))
+        total = backbones.resize(infer(model, scaled.flip(axes), config).flip(axes), size).softmax(dim=1).add_(total)
+    return total.div_(len(views)).clamp_(min=1e-30).log_()
+
+
+def best_classes(logits: Tensor) -> Tensor:
+    """[B, classes, H, W] to [B, H, W]."""
+    return logits.max(dim=1).indices  # several times as fast as argmax on a CPU

@@ -6,11 +6,11 @@ import torch
 from PIL import Image
 
 from raytrain_jobs import InputError
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
-from raytrain_jobs.tasks.counting.augment import augment
-from raytrain_jobs.tasks.counting.blocks import resolve_bins
-from raytrain_jobs.tasks.counting.config import Augment, Model
+from raytrain_jobs.tasks.counting.config import CountAugmentConfig, CountModelConfig
+from raytrain_jobs.tasks.counting.data import augment
+from raytrain_jobs.tasks.counting.points import resolve_bins
 
 CLEAN = "image,x,y\né a.png,1.5,2\né a.png,3,4\nb.png,,\n"
 
@@ -20,14 +20,14 @@ def task_for(root, **sections):
 
 
 def labelled_counts(task, split):
-    samples = task.scoring_samples(split)
-    return {name: int(task.collate([samples.load(i)])["blocks"].sum()) for i, name in enumerate(samples.names)}
+    samples = task.data.scoring_samples(split)
+    return {name: int(task.data.collate([samples.load(i)])["blocks"].sum()) for i, name in enumerate(samples.names)}
 
 
 def test_real_shanghaitech_part_b(shared):
     task = task_for(shared / "data/shanghaitech/part_B")
-    resolve_job(task)
-    train, val, test = (task.records(split) for split in ("train", "val", "test"))
+    task = resolve_job(task)
+    train, val, test = (task.data.records(split) for split in ("train", "val", "test"))
     assert (len(train) + len(val), sum(len(record.points) for record in train + val)) == (200, 26368)
     assert all("train_data" in record.image.parts for record in val)
     assert (len(test), sum(len(record.points) for record in test)) == (60, 6764)
@@ -51,7 +51,7 @@ def read_csv(tmp_path):
 
     def read(content):
         (tmp_path / "points.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return {record.name: record.points.tolist() for record in task_for(tmp_path).layout.splits["train"]}
+        return {record.name: record.points.tolist() for record in task_for(tmp_path).data.layout.splits["train"]}
 
     return read
 
@@ -100,7 +100,7 @@ def test_a_bad_csv_names_its_line(read_csv, content, sentence):
 def test_points_off_the_image_count_at_its_edge_unless_there_are_many(read_csv, tmp_path, caplog):
     read_csv("image,x,y,split\nb.png,5,5,train\n" + "é a.png,20,10,val\n" * 10 + "é a.png,-3,11,val\n")
     task = task_for(tmp_path)
-    resolve_job(task)
+    task = resolve_job(task)
     assert labelled_counts(task, "val") == {"images/é a.png": 11}
     assert "Points outside the image count at its nearest edge: é a.png" in caplog.text
     read_csv(CLEAN.replace("3,4", "3,18"))
@@ -110,7 +110,7 @@ def test_points_off_the_image_count_at_its_edge_unless_there_are_many(read_csv, 
 
 def test_anchors():
     histogram, bins = torch.tensor([100.0, 30, 10, 0, 0, 3, 1]), [[0, 0], [1, 2], [3, 4], [5, None]]
-    average, middle = Model(bins=bins), Model(bins=bins, anchors="middle")
+    average, middle = CountModelConfig(bins=bins), CountModelConfig(bins=bins, anchors="middle")
     for config in (average, middle):
         resolve_bins(config, histogram)
     assert (average.anchors, middle.anchors) == ([0, 1.25, 3.5, 5.25], [0, 1.5, 3.5, 5])
@@ -133,7 +133,9 @@ def test_settings_that_do_not_fit_are_refused(sections, sentence):
 
 
 def plain(**changes):
-    return Augment(**{"color_jitter_probability": 0, "blur_probability": 0, "noise_probability": 0} | changes)
+    return CountAugmentConfig(
+        **{"color_jitter_probability": 0, "blur_probability": 0, "noise_probability": 0} | changes
+    )
 
 
 @pytest.mark.parametrize("size", [(90, 140), (20, 24)])
@@ -155,7 +157,7 @@ def test_no_head_is_lost_at_an_edge_or_in_a_flip():
     task = task_for(".")
     points = torch.tensor([[0, 0], [0, 0], [31.99, 31.99], [0, 31.99], [16, 8]])
     sample = augment({"image": torch.zeros(3, 32, 32, dtype=torch.uint8), "points": points}, plain(crop=32, flip=1))
-    blocks = task.collate([sample])["blocks"][0, 0]
+    blocks = task.data.collate([sample])["blocks"][0, 0]
     assert (blocks.sum(), blocks[0, 3], blocks[3, 0], blocks[3, 3]) == (5, 2, 1, 1)
 
 

@@ -115,8 +115,8 @@ def random_labels(seed):
 def test_each_layout_is_recognised_and_gives_its_points_back(tmp_path, write_layout, seed):
     write_layout(tmp_path / "in a folder", labels := random_labels(seed))
     task = resolved("counting", tmp_path)
-    samples = task.scoring_samples("all")
-    assert task.layout.format == write_layout.__name__.removesuffix("_json")
+    samples = task.data.scoring_samples("all")
+    assert task.data.layout.format == write_layout.__name__.removesuffix("_json")
     assert [samples.load(index)["points"].tolist() for index in range(5)] == list(labels.values())
     assert samples.load(0)["image"].shape == (3, 40, 60)
 
@@ -144,7 +144,7 @@ def test_a_real_cvat_export(shared, tmp_path):
     for name, side in (("img0", 8), ("img1", 10)):
         save_image(tmp_path / f"{name}.jpg", np.zeros((side, side), np.uint8))
     write(tmp_path / "val.xml", '<annotations><image name="img1.jpg"/></annotations>')
-    assert [record.points.tolist() for record in resolved("counting", tmp_path).records("train")] == [
+    assert [record.points.tolist() for record in resolved("counting", tmp_path).data.records("train")] == [
         [],
         [[1, 2], [3, 4], [5, 6]],
     ]
@@ -152,8 +152,11 @@ def test_a_real_cvat_export(shared, tmp_path):
 
 def test_categories_choose_what_counts_in_real_coco(shared):
     root = shared / "data/formats/coco_polygons"
-    assert sum(len(record.points) for record in resolved("counting", root).records("all")) == 470
-    assert sum(len(record.points) for record in resolved("counting", root, categories=["person"]).records("all")) == 99
+    assert sum(len(record.points) for record in resolved("counting", root).data.records("all")) == 470
+    assert (
+        sum(len(record.points) for record in resolved("counting", root, categories=["person"]).data.records("all"))
+        == 99
+    )
     with pytest.raises(InputError, match=r"data\.categories has 'people', and the labels have person \(99\)"):
         resolved("counting", root, categories=["people"])
 
@@ -172,7 +175,7 @@ def test_labelme_in_a_folder_of_nwpus_name_with_repeated_file_names(tmp_path, ca
         save_image(tmp_path / f"images/s{number}/0.jpg", PIXELS)
         shapes = [{"shape_type": "point", "points": [[5, number]]}, {"shape_type": "rectangle", "points": []}]
         write(tmp_path / f"jsons/{number}.json", {"shapes": shapes, "imagePath": f"../images/s{number}/0.jpg"})
-    records = resolved("counting", tmp_path).records("all")
+    records = resolved("counting", tmp_path).data.records("all")
     assert {record.name: record.points.tolist() for record in records} == {
         "images/s1/0.jpg": [[5, 1]],
         "images/s2/0.jpg": [[5, 2]],

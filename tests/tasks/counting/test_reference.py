@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_jobs.tasks.counting import transport
-from raytrain_jobs.tasks.counting.blocks import bin_of, block_counts
-from raytrain_jobs.tasks.counting.config import Loss, Model
-from raytrain_jobs.tasks.counting.heads import build_head
-from raytrain_jobs.tasks.counting.losses import density_loss
-from raytrain_jobs.tasks.counting.transport import solve_transport
+from raytrain_jobs.tasks.counting import losses as transport
+from raytrain_jobs.tasks.counting.config import CountLossConfig, CountModelConfig
+from raytrain_jobs.tasks.counting.losses import density_loss, solve_transport
+from raytrain_jobs.tasks.counting.model import build_head
+from raytrain_jobs.tasks.counting.points import bin_of, block_counts
 
 
 def reference(shared, name):
@@ -22,7 +21,7 @@ def reference(shared, name):
 
 
 def head_of(case, head, loss):
-    model = Model(
+    model = CountModelConfig(
         head=head, reduction=int(case["reduction"]), bins=case["bins"].tolist(), anchors=case["anchors"].tolist()
     )
     return build_head(model, loss)
@@ -47,7 +46,10 @@ def assert_gradient(found, expected):
 )
 def test_dm_count(shared, name):
     case = reference(shared, name)
-    density, config = case["pred_density"].requires_grad_(), Loss(normalised_coordinates=bool(case["norm_cood"]))
+    density, config = (
+        case["pred_density"].requires_grad_(),
+        CountLossConfig(normalised_coordinates=bool(case["norm_cood"])),
+    )
     total, parts = density_loss(density, case["target_blocks"], case["points"], int(case["reduction"]), config)
     assert_losses(case, total, parts)
     assert float(parts["transport_cost"]) == pytest.approx(float(case["ot_transport_cost"]), rel=1e-4)
@@ -59,7 +61,9 @@ def test_dm_count(shared, name):
 def test_dace(shared, name):
     case = reference(shared, name)
     head = head_of(
-        case, "classification", Loss(count_term=name.split("_")[1], count_weight=float(case["weight_count_loss"]))
+        case,
+        "classification",
+        CountLossConfig(count_term=name.split("_")[1], count_weight=float(case["weight_count_loss"])),
     )
     logits = case["logits"].requires_grad_()
     density = head.density(logits)
@@ -75,7 +79,7 @@ def test_dace(shared, name):
 @pytest.mark.parametrize(("name", "multiscale"), [("zip_plain", 0), ("zip_msmae", 1)])
 def test_zip(shared, name, multiscale):
     case = reference(shared, name)
-    head = head_of(case, "zip", Loss(multiscale_weight=multiscale))
+    head = head_of(case, "zip", CountLossConfig(multiscale_weight=multiscale))
     outputs = torch.cat([case["pi_logits"], case["logits"]], dim=1).requires_grad_()
     total, parts = head.loss(outputs, head.density(outputs), case["target_blocks"], case["points"])
     total.backward()
@@ -96,7 +100,7 @@ def test_the_batched_transport_equals_a_dense_one_on_an_oblong_map():
     for _ in range(6):
         v = shares.flatten() / (u @ kernel + 1e-16)
         u = (1 / 7) / (kernel @ v + 1e-16)
-    found = solve_transport(shares, [points], 8, Loss(ot_regularisation=25, ot_iterations=6))
+    found = solve_transport(shares, [points], 8, CountLossConfig(ot_regularisation=25, ot_iterations=6))
     torch.testing.assert_close(found.potential.flatten(), 25 * torch.log(v + 1e-16))
     torch.testing.assert_close(found.cost, (u[:, None] * kernel * v * costs).sum())
 
@@ -109,7 +113,7 @@ def test_the_windowed_and_the_separable_kernel_agree(monkeypatch, reduction, reg
     size = torch.tensor([31.0, 20]) * reduction
     corners = torch.tensor([[0.0, 0], [0, 1], [1, 1]]) * size
     points = [torch.rand(200, 2, generator=generator) * size, torch.zeros(0, 2), corners]
-    config = Loss(ot_regularisation=regularisation)
+    config = CountLossConfig(ot_regularisation=regularisation)
     assert transport._kernel_type(shares, reduction, config) is transport._Windowed
     windowed = solve_transport(shares, points, reduction, config)
     monkeypatch.setattr(transport, "_kernel_type", lambda *unused: transport._Separable)

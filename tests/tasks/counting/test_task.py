@@ -9,7 +9,7 @@ from PIL import Image
 
 import raytrain_jobs
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
 from tests.support import COMMAND, history
 
@@ -39,8 +39,8 @@ def test_each_head_learns_and_logs_its_parts(tiny_job, override):
 def test_a_new_model_predicts_the_mean_at_any_size(tiny_job, model, reduction):
     overrides = [f"model={model}", "model.pretrained=false", f"model.reduction={reduction}"]
     task = build_task(read_job(tiny_job("counting"), overrides))
-    resolve_job(task)
-    network = task.build_model(first_start=True).eval()
+    task = resolve_job(task)
+    network = task.training.build_model(first_start=True).eval()
     assert network(torch.zeros(1, 3, 33, 70)).shape[-2:] == (math.ceil(33 / reduction), math.ceil(70 / reduction))
     assert network(torch.rand(1, 3, 128, 128))[0, 0].sum().item() == pytest.approx(
         task.job.data.baseline_count, rel=0.2
@@ -50,11 +50,11 @@ def test_a_new_model_predicts_the_mean_at_any_size(tiny_job, model, reduction):
 @pytest.mark.parametrize("override", ["model.head=classification", *HEADS])
 def test_a_non_finite_prediction_reaches_the_gradient(tiny_job, override):
     task = build_task(read_job(tiny_job("counting"), [override]))
-    resolve_job(task)
-    model, samples = task.build_model(first_start=True), task.training_samples()
+    task = resolve_job(task)
+    model, samples = task.training.build_model(first_start=True), task.data.training_samples()
     model.cls.bias.data[-1] = math.inf
     with torch.autocast("cpu", torch.float16):
-        loss = task.step(model, task.collate([samples.load(0), samples.load(1)])).loss
+        loss = task.training.step(model, task.data.collate([samples.load(0), samples.load(1)])).loss
     loss.backward()
     assert not loss.isfinite()
     assert not model.cls.weight.grad.isfinite().all()

@@ -9,29 +9,28 @@ import torch
 from PIL import Image
 
 from raytrain_jobs import InputError
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
-from raytrain_jobs.tasks.rendering.data import load_picture, read_silhouette
-from raytrain_jobs.tasks.rendering.layouts.zju_mocap import load_pickled
+from raytrain_jobs.tasks.rendering.formats.people import load_pickled
+from raytrain_jobs.tasks.rendering.pixels import load_picture, read_silhouette
 
 POSE = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 3], [0, 0, 0, 1]]
 
 
 def resolved(root, model="grid", **data):
     task = build_task({"task": "rendering", "data": {"root": str(root), **data}, "model": {"name": model}})
-    resolve_job(task)
-    return task
+    return resolve_job(task)
 
 
 def blank_psnr(task, split):
-    samples, background = task.scoring_samples(split), float(task.job.data.background == "white")
+    samples, background = task.data.scoring_samples(split), float(task.job.data.background == "white")
     views = [samples.load(index) for index in range(len(samples.names))]
     return np.mean([-10 * (view["colours"][view["scored"]] - background).square().mean().log10() for view in views])
 
 
 def test_real_blender_scene(shared):
     task = resolved(shared / "data/lego", scale=0.5)
-    assert [len(task.scoring_samples(split).names) for split in ("train", "val", "test")] == [100, 4, 10]
+    assert [len(task.data.scoring_samples(split).names) for split in ("train", "val", "test")] == [100, 4, 10]
     assert (task.job.data.box, task.job.data.near) == ([[-1.5] * 3, [1.5] * 3], 2)
     images = [Image.open(path) for path in (shared / "data/lego/test").iterdir()]
     on_white = [Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).reduce(2) for image in images]
@@ -41,24 +40,24 @@ def test_real_blender_scene(shared):
 
 def test_real_capture_warns_of_missing_images(shared, caplog):
     task = resolved(shared / "data/fox")
-    assert (len(task.training_samples().names), len(task.scoring_samples("val").names)) == (43, 7)
+    assert (len(task.data.training_samples().names), len(task.data.scoring_samples("val").names)) == (43, 7)
     assert "lists 17 images that are missing" in caplog.text
-    assert task.records("val")[0].camera.lens.distortion[0] == 0.0578421
+    assert task.data.records("val")[0].camera.lens.distortion[0] == 0.0578421
 
 
 def test_a_figure_in_the_zju_mocap_layout(shared):
     task = resolved(shared / "data/cesium_man/walk", "neural_body", scale=0.5, val_frame_step=1)
-    assert [name[-1] for name in task.scoring_samples("val").names[:4]] == list("1357")
+    assert [name[-1] for name in task.data.scoring_samples("val").names[:4]] == list("1357")
     assert blank_psnr(task, "val") == pytest.approx(7.9, abs=0.15)
-    view = task.records("val")[9]
+    view = task.data.records("val")[9]
     columns, rows = view.camera.project(view.pose.vertices.numpy()).round().astype(int).T
     assert read_silhouette(view)[rows, columns].mean() > 0.88
 
 
 def test_half_of_a_persons_rays_hit_the_silhouette_and_none_its_edge(tiny_data):
     task = resolved(tiny_data("body"), "neural_body", boundary_band=3)
-    view = task.records("train")[0]
-    rays, silhouette = task.training_samples().load(0), torch.from_numpy(read_silhouette(view)).float()
+    view = task.data.records("train")[0]
+    rays, silhouette = task.data.training_samples().load(0), torch.from_numpy(read_silhouette(view)).float()
     columns, rows = view.camera.project((rays["origins"] + rays["directions"]).numpy()).round().astype(int).T
     around = torch.nn.functional.avg_pool2d(silhouette[None], 3, 1, 1, count_include_pad=False)[0][rows, columns]
     assert (around[:512] == 1).all()
@@ -97,7 +96,7 @@ def test_nerfstudio_features(tmp_path):
     write_capture(tmp_path, {"val_filenames": ["2.png"]}, {"fl_x": 40, "mask_path": "mask.png"}, "utf-8-sig")
     Image.fromarray(np.arange(192).reshape(12, 16) >= 96).save(tmp_path / "mask.png")
     task = resolved(tmp_path, background="white")
-    (view,) = task.records("val")
+    (view,) = task.data.records("val")
     assert (view.name, view.camera.lens.fx, view.camera.lens.cx, view.camera.lens.width) == ("2", 20, 7.5, 16)
     picture = load_picture(view, task.job.data)
     assert (picture.colours[0].tolist(), picture.pools[0].tolist()) == ([255, 204, 204], list(range(96, 192)))
@@ -127,7 +126,7 @@ def test_fields_and_data_that_do_not_fit(tiny_data):
     with pytest.raises(InputError, match="needs the same number of posed vertices"):
         resolved(tiny_data("rendering"), "neural_body")
     one_frame = resolved(tiny_data("body"), "nerf", frames=[1, 1], train_cameras=[0, 1])
-    assert one_frame.training_samples().names == ["frame0001_view0000", "frame0001_view0001"]
+    assert one_frame.data.training_samples().names == ["frame0001_view0000", "frame0001_view0001"]
 
 
 def test_vertices_in_millimetres_are_named(tiny_data, tmp_path):

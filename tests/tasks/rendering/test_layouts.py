@@ -9,14 +9,14 @@ from scipy.spatial.transform import Rotation
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.tasks.rendering.cameras import ndc_to_world, rays_to_ndc
 from raytrain_jobs.tasks.rendering.demo import BALLS, FIELD_OF_VIEW, photograph
-from raytrain_jobs.tasks.rendering.layouts.colmap import read_model
-from raytrain_jobs.tasks.rendering.warp import unwarp, warp_rays
+from raytrain_jobs.tasks.rendering.formats.colmap import read_model
 from tests.support import mutations, resolved, save_image, write
 
 
 def cameras(task):
-    return [view.camera for view in sorted(task.records("all"), key=lambda view: view.name)]
+    return [view.camera for view in sorted(task.data.records("all"), key=lambda view: view.name)]
 
 
 def test_real_colmap_points_project_onto_their_observations_in_both_forms(shared):
@@ -24,7 +24,7 @@ def test_real_colmap_points_project_onto_their_observations_in_both_forms(shared
     lines = [line.split() for line in (root / "sparse_text/0/images.txt").read_text().splitlines() if line[:1] != "#"]
     rows = [line.split() for line in (root / "sparse_text/0/points3D.txt").read_text().splitlines() if line[:1] != "#"]
     points = {row[0]: [float(value) for value in row[1:4]] for row in rows}
-    by_name = {view.image.name: view.camera for view in resolved("rendering", root).records("all")}
+    by_name = {view.image.name: view.camera for view in resolved("rendering", root).data.records("all")}
     for header, seen in zip(lines[::2], lines[1::2], strict=True):
         pairs = [
             (points[seen[i + 2]], [float(seen[i]), float(seen[i + 1])])
@@ -134,8 +134,8 @@ def forward_facing(tmp_path):
 def test_warped_rays_pass_through_the_points_that_they_did_in_the_world(forward_facing):
     task = resolved("rendering", forward_facing)
     origins, directions = cameras(task)[3].all_rays()
-    starts, spans = warp_rays(torch.tensor(task.job.data.warp), origins, directions)
-    back = torch.from_numpy(unwarp(np.array(task.job.data.warp), (starts + 0.5 * spans).double().numpy())).float()
+    starts, spans = rays_to_ndc(torch.tensor(task.job.data.warp), origins, directions)
+    back = torch.from_numpy(ndc_to_world(np.array(task.job.data.warp), (starts + 0.5 * spans).double().numpy())).float()
     torch.testing.assert_close(
         back, origins + 2 * 0.9 * 3 * directions, atol=1e-3, rtol=0
     )  # half the disparity is twice the depth

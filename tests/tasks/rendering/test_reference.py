@@ -10,17 +10,14 @@ from scipy.spatial.transform import Rotation
 
 import raytrain_jobs
 from raytrain_jobs.console.progress import TrainingDisplay
-from raytrain_jobs.engine.events import Stepped
+from raytrain_jobs.events import Stepped
 from raytrain_jobs.tasks.rendering import volume
 from raytrain_jobs.tasks.rendering.cameras import Camera, Lens
-from raytrain_jobs.tasks.rendering.fields.base import encode
-from raytrain_jobs.tasks.rendering.fields.body import voxelise
-from raytrain_jobs.tasks.rendering.fields.lattice import corners, interpolate, number_sites
-from raytrain_jobs.tasks.rendering.fields.sparse import SparseConvolution, build_levels, with_empty_row
-from raytrain_jobs.tasks.rendering.layouts.transforms import frame_camera
-from raytrain_jobs.tasks.rendering.losses import spread
-from raytrain_jobs.tasks.rendering.metrics import person_scores, scene_scores
-from raytrain_jobs.tasks.rendering.records import Pose, padded_bounds
+from raytrain_jobs.tasks.rendering.fields.base import corners, encode, interpolate, number_sites
+from raytrain_jobs.tasks.rendering.fields.body import SparseConvolution, build_levels, voxelise, with_empty_row
+from raytrain_jobs.tasks.rendering.formats.transforms import frame_camera
+from raytrain_jobs.tasks.rendering.training import distortion_loss, person_scores, scene_scores
+from raytrain_jobs.tasks.rendering.views import Pose, padded_bounds
 from tests.support import history
 from tests.toy import ToyTask
 
@@ -120,7 +117,7 @@ def test_jitter_stays_between_midpoints():
 def test_the_distortion_regulariser():
     weights, depths = torch.rand(4, 6), torch.rand(4, 6).cumsum(1)
     pairs = weights[:, :, None] * weights[:, None] * (depths[:, :, None] - depths[:, None]).abs()
-    close(spread(volume.Traced(weights, None, depths)), pairs.sum() / 4, 1e-4)
+    close(distortion_loss(volume.Traced(weights, None, depths)), pairs.sum() / 4, 1e-4)
 
 
 def test_positional_encoding(load):

@@ -12,7 +12,7 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.rendering.demo import BALLS
 from tests.person import balls_at
@@ -111,9 +111,12 @@ def test_nerf_adds_its_coarse_loss(tiny_job):
 @pytest.mark.parametrize("name", ["rendering", "nerf", "body"])
 def test_rays_that_hit_nothing_show_the_background(tiny_job, name):
     task = build_task(read_job(tiny_job(name)))
-    resolve_job(task)
-    model, batch = task.build_model(first_start=True), task.collate([task.training_samples().load(0)])
-    result = task.step(model, batch | {"directions": -batch["directions"]})
+    task = resolve_job(task)
+    model, batch = (
+        task.training.build_model(first_start=True),
+        task.data.collate([task.data.training_samples().load(0)]),
+    )
+    result = task.training.step(model, batch | {"directions": -batch["directions"]})
     result.loss.backward()
     assert (result.output["rgb_map"] == model.background).all()
     assert all(p.grad is None or not p.grad.any() for p in model.parameters())

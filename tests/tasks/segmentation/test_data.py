@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from raytrain_jobs import InputError
-from raytrain_jobs.engine.opening import resolve_job
+from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
-from raytrain_jobs.tasks.segmentation.augment import augment
-from raytrain_jobs.tasks.segmentation.config import Augment
+from raytrain_jobs.tasks.segmentation.config import SegAugmentConfig
+from raytrain_jobs.tasks.segmentation.data import augment
 from raytrain_jobs.tasks.segmentation.masks import IGNORED
 
 LABELS = np.array([[0, 1, 2, 255]] * 3, dtype=np.uint8)
@@ -19,8 +19,7 @@ LABELS = np.array([[0, 1, 2, 255]] * 3, dtype=np.uint8)
 
 def resolved(root, **data):
     task = build_task({"task": "segmentation", "data": {"root": str(root), **data}})
-    resolve_job(task)
-    return task
+    return resolve_job(task)
 
 
 def save(path, values):
@@ -37,13 +36,13 @@ def write_pairs(root, image="images/{split}/{name}.png", mask="masks/{split}/{na
 def test_real_camvid(shared):
     task = resolved(shared / "data/camvid/CamVid")
     assert (task.job.data.ignore, len(task.job.data.classes), task.job.data.classes[3]) == (11, 11, "road")
-    assert (len(task.training_samples().names), len(task.scoring_samples("val").names)) == (150, 35)
-    assert task.scoring_samples("val").load(0)["mask"].unique()[[0, -1]].tolist() == [IGNORED, 10]
+    assert (len(task.data.training_samples().names), len(task.data.scoring_samples("val").names)) == (150, 35)
+    assert task.data.scoring_samples("val").load(0)["mask"].unique()[[0, -1]].tolist() == [IGNORED, 10]
 
 
 def test_real_voc_keeps_palette_indices_and_warns_of_shared_images(shared, caplog):
     task = resolved(shared / "data/voc")
-    samples = task.scoring_samples("val")
+    samples = task.data.scoring_samples("val")
     stored = np.array(Image.open(shared / f"data/voc/VOC2012/SegmentationClass/{samples.names[0]}.png")).astype(int)
     assert samples.load(0)["mask"].tolist() == np.where(stored == 255, IGNORED, stored).tolist()
     assert (len(task.job.data.classes), len(samples.names)) == (21, 2)
@@ -65,7 +64,7 @@ def test_voc_lists_as_people_save_them(tmp_path, content):
     lists.mkdir(parents=True)
     (lists / "train.txt").write_bytes(content)
     (lists / "val.txt").write_text("c")
-    assert resolved(tmp_path).training_samples().names == ["a b", "é.1"]
+    assert resolved(tmp_path).data.training_samples().names == ["a b", "é.1"]
     (lists / "val.txt").write_text("c\nlost")
     with pytest.raises(InputError, match=r"val\.txt lists lost"):
         resolved(tmp_path)
@@ -83,14 +82,14 @@ def test_plain_folders(tmp_path, image, mask, labels):
     write_pairs(tmp_path, image, mask, labels)
     (tmp_path / image.format(split="train", name="._junk")).write_text("a resource fork")
     task = resolved(tmp_path)
-    assert (len(task.job.data.classes), task.training_samples().names) == (3, ["a b", "é.1"])
-    assert task.scoring_samples("val").load(0)["mask"].tolist() == [[0, 1, 2, IGNORED]] * 3
+    assert (len(task.job.data.classes), task.data.training_samples().names) == (3, ["a b", "é.1"])
+    assert task.data.scoring_samples("val").load(0)["mask"].tolist() == [[0, 1, 2, IGNORED]] * 3
 
 
 def test_the_ignore_value_can_be_set_and_255_can_be_a_class(tmp_path):
     write_pairs(tmp_path)
-    assert resolved(tmp_path, classes=300).scoring_samples("val").load(0)["mask"][0].tolist() == [0, 1, 2, 255]
-    assert resolved(tmp_path, classes=256, ignore=1).scoring_samples("val").load(0)["mask"][0, 1] == IGNORED
+    assert resolved(tmp_path, classes=300).data.scoring_samples("val").load(0)["mask"][0].tolist() == [0, 1, 2, 255]
+    assert resolved(tmp_path, classes=256, ignore=1).data.scoring_samples("val").load(0)["mask"][0, 1] == IGNORED
 
 
 def test_validation_is_split_off_and_stays_put_as_images_are_added(tmp_path):
@@ -99,7 +98,7 @@ def test_validation_is_split_off_and_stays_put_as_images_are_added(tmp_path):
             save(tmp_path / "images" / f"{index}.png", LABELS)
             save(tmp_path / "masks" / f"{index}.png", LABELS)
         task = resolved(tmp_path, **data)
-        val, train = set(task.scoring_samples("val").names), set(task.training_samples().names)
+        val, train = set(task.data.scoring_samples("val").names), set(task.data.training_samples().names)
         assert (len(val | train), val & train) == (count, set())
         return val
 
@@ -135,7 +134,7 @@ def test_faults_in_the_data_are_named_before_training(tmp_path, file, values, da
 def test_orphans_are_reported(tmp_path, caplog):
     write_pairs(tmp_path)
     shutil.copy(tmp_path / "images/val/c.png", tmp_path / "images/val/unlabelled.png")
-    assert resolved(Path(tmp_path)).scoring_samples("val").names == ["c"]
+    assert resolved(Path(tmp_path)).data.scoring_samples("val").names == ["c"]
     assert "unlabelled" in caplog.text
 
 
@@ -149,7 +148,7 @@ def test_augmented_images_and_masks_stay_aligned(method):
     torch.manual_seed(0)
     random.seed(0)
     for _ in range(30):
-        sample = augment(stripes(), Augment(crop=64, method=method, aspect=[0.7, 1.4]))
+        sample = augment(stripes(), SegAugmentConfig(crop=64, method=method, aspect=[0.7, 1.4]))
         assert (sample["image"].shape, sample["mask"].shape) == ((3, 64, 64), (64, 64))
         agrees = (sample["image"][0] / 60).round() == sample["mask"]
         assert agrees[sample["mask"] != IGNORED].float().mean() > 0.98
@@ -158,7 +157,7 @@ def test_augmented_images_and_masks_stay_aligned(method):
 def test_each_augmentation_setting_takes_effect():
     def plain(**changes):
         settings = {"crop": 120, "method": "scale_crop", "scale": [1.0, 1.0], "flip": 0.0} | changes
-        sample = augment(stripes(), Augment(**settings))
+        sample = augment(stripes(), SegAugmentConfig(**settings))
         rows, columns = (sample["mask"] != IGNORED).any(1), (sample["mask"] != IGNORED).any(0)
         return sample["image"][:, rows][:, :, columns]
 
@@ -174,4 +173,4 @@ def test_a_voc_export_brings_its_own_classes_and_can_be_scored_whole(tmp_path):
     (tmp_path / "class_names.txt").write_text("_background_\r\ncrack\r\nrust spot\r\n")
     task = resolved(tmp_path)
     assert task.job.data.classes == ["_background_", "crack", "rust spot"]
-    assert task.scoring_samples("all").names == ["a b", "c", "é.1"]
+    assert task.data.scoring_samples("all").names == ["a b", "c", "é.1"]

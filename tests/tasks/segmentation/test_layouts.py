@@ -11,8 +11,8 @@ from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 
 from raytrain_jobs import InputError
-from raytrain_jobs.tasks.segmentation.layouts.coco import decode_runs
-from raytrain_jobs.tasks.segmentation.layouts.tables import read_colour_table
+from raytrain_jobs.tasks.segmentation.classes import read_colour_table
+from raytrain_jobs.tasks.segmentation.masks import decode_runs
 from tests.support import mutations, resolved, save_image, write
 
 BLANK = np.zeros((2, 4, 3), np.uint8)
@@ -20,7 +20,7 @@ COLOURS = {(0, 0, 0): "Void", (255, 0, 0): "red car", (0, 128, 7): "tree 2"}
 
 
 def masks(task, split="train"):
-    samples = task.scoring_samples(split)
+    samples = task.data.scoring_samples(split)
     return {name: samples.load(index)["mask"].numpy() for index, name in enumerate(samples.names)}
 
 
@@ -223,7 +223,7 @@ def test_parquet_as_hugging_face_stores_it(tmp_path):
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"data/{split}-00000-of-00001.parquet", row_group_size=7)
     write(tmp_path / "id2label.json", {"1": "b", "0": "a", "2": "c"})
     task = resolved("segmentation", tmp_path)
-    sample = task.scoring_samples("train").load(38)
+    sample = task.data.scoring_samples("train").load(38)
     assert (int(sample["image"].max()), int(sample["mask"].max()), task.job.data.classes) == (38, 2, ["a", "b", "c"])
     assert len(masks(task, "val")) == 2
 
@@ -266,7 +266,7 @@ def test_a_videos_frames_stay_on_one_side(tmp_path, group_by, caplog):
 
     def sides(**data):
         task = resolved("segmentation", tmp_path, val_fraction=0.3, **data)
-        return [{name[:2] for name in task.scoring_samples(split).names} for split in ("train", "val")]
+        return [{name[:2] for name in task.data.scoring_samples(split).names} for split in ("train", "val")]
 
     caplog.set_level("INFO")
     assert set.intersection(*sides())
@@ -308,7 +308,7 @@ def test_test_folders_beside_the_plain_ones_are_not_trained_on(tmp_path):
         for name in names:
             save_image(tmp_path / f"{prefix}images/{name}.png", BLANK)
             save_image(tmp_path / f"{prefix}masks/{name}.png", np.eye(2, 4, dtype=np.uint8))
-    splits = resolved("segmentation", tmp_path).layout.splits
+    splits = resolved("segmentation", tmp_path).data.layout.splits
     assert {split: [record.name for record in records] for split, records in splits.items()} == {
         "train": list("abc"),
         "test": ["d"],

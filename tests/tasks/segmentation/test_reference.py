@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from segmentation_models_pytorch.losses import DiceLoss
 
-from raytrain_jobs.tasks.segmentation.config import Loss
-from raytrain_jobs.tasks.segmentation.deeplab import DeepLabV3Head
-from raytrain_jobs.tasks.segmentation.losses import segmentation_loss
+from raytrain_jobs.tasks.segmentation.config import SegLossConfig
 from raytrain_jobs.tasks.segmentation.masks import IGNORED
-from raytrain_jobs.tasks.segmentation.metrics import confusion_matrix, summarise_confusion
+from raytrain_jobs.tasks.segmentation.model import DeepLabV3Head
+from raytrain_jobs.tasks.segmentation.training import confusion_matrix, segmentation_loss, summarise_confusion
 
 
 def reference(shared, name):
@@ -28,7 +27,7 @@ def loaded(labels):
 def test_losses_and_gradients(shared, case, key, reduction):
     values = reference(shared, "losses")
     logits = values["logits"].requires_grad_()
-    loss, _ = segmentation_loss(logits, loaded(values[f"{case}_labels"]), Loss(reduction=reduction))
+    loss, _ = segmentation_loss(logits, loaded(values[f"{case}_labels"]), SegLossConfig(reduction=reduction))
     loss.backward()
     torch.testing.assert_close(loss, values[f"{case}_{key}_loss"].nan_to_num(0))  # the NaN is the original's fault
     torch.testing.assert_close(logits.grad, values[f"{case}_{key}_grad"])
@@ -64,7 +63,7 @@ def test_weights_focal_and_dice():
     generator = torch.Generator().manual_seed(0)
     logits, labels = torch.randn(2, 4, 5, 6, generator=generator), torch.randint(-1, 4, (2, 5, 6), generator=generator)
     weights = torch.tensor([0.1, 0.0, 0.2, 0.3])
-    config = Loss(class_weights=weights.tolist(), cross_entropy=2, focal=3, focal_gamma=1.5, dice=4)
+    config = SegLossConfig(class_weights=weights.tolist(), cross_entropy=2, focal=3, focal_gamma=1.5, dice=4)
     total, terms = segmentation_loss(logits, labels, config)
 
     kept = labels != IGNORED

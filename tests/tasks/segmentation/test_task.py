@@ -12,7 +12,7 @@ from PIL import Image
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.engine.seeding import Purpose, seed_generators
+from raytrain_jobs.engine.sampling import Purpose, seed_generators
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.segmentation.config import Architecture
 from tests.support import train_until, weights
@@ -22,7 +22,7 @@ def model_of(**model):
     data = {"root": ".", "classes": ["a", "b", "c"], "augment": {"crop": 32}}
     task = build_task({"task": "segmentation", "data": data, "model": {"pretrained": False, **model}})
     seed_generators(0, Purpose.WEIGHTS)
-    return task, task.build_model(first_start=False)
+    return task, task.training.build_model(first_start=False)
 
 
 @pytest.mark.parametrize("architecture", get_args(Architecture))
@@ -31,7 +31,7 @@ def test_each_architecture_trains_on_one_image_of_any_size(architecture):
     logits = model.train()(torch.randint(256, (1, 3, 37, 50), dtype=torch.uint8))
     logits.square().mean().backward()
     assert logits.shape == (1, 3, 37, 50)
-    groups = {name: list(group) for name, group in task.parameter_groups(model).items()}
+    groups = {name: list(group) for name, group in task.training.parameter_groups(model).items()}
     assert sum(map(len, groups.values())) == len(list(model.parameters()))
     assert all(any(p.grad is not None and p.grad.any() for p in group) for group in groups.values())
     assert model.eval()(torch.zeros(1, 3, 9, 200)).shape == (1, 3, 9, 200)
@@ -90,9 +90,8 @@ def test_freezing_holds_across_validations(tiny_job, tmp_path, override, is_froz
 def test_sync_norm_needs_gpus(tiny_job):
     with pytest.raises(InputError, match=r"model\.norm is sync, which needs GPUs"):
         raytrain_jobs.train(tiny_job("segmentation"), "model.norm=sync")
-    model = build_task(read_job(tiny_job("segmentation"), ["model.norm=sync", "data.classes=[a, b]"])).build_model(
-        False
-    )
+    task = build_task(read_job(tiny_job("segmentation"), ["model.norm=sync", "data.classes=[a, b]"]))
+    model = task.training.build_model(first_start=False)
     assert isinstance(model.head.out_norm[0], torch.nn.SyncBatchNorm)
 
 

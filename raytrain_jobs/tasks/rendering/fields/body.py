@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,65 @@ from torch import Tensor, nn
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering import volume
 from raytrain_jobs.tasks.rendering.config import NeuralBody
-from raytrain_jobs.tasks.rendering.fields.base import Field, activate_colour, activate_density, encode, relu_layers
-from raytrain_jobs.tasks.rendering.fields.lattice import corners, interpolate, look_up
-from raytrain_jobs.tasks.rendering.fields.sparse import Level, SparseBlock, build_levels, with_empty_row
-from raytrain_jobs.tasks.rendering.records import Pose, padded_bounds
+from raytrain_jobs.tasks.rendering.fields import base
+from raytrain_jobs.tasks.rendering.views import Pose, padded_bounds
 
 _MOST_VOXELS = 2**29
 _RADIANS_PER_METRE = 12
+
+
+@dataclass(frozen=True)
+class Level:
+    rows: Tensor
+    neighbours: Tensor
+    """[sites, 27]: the rows that a convolution within this level reads."""
+    sources: Tensor | None
+    """[sites, 27]: the rows of the finer level that the stride-2 convolution reads."""
+
+
+def build_levels(active: Tensor, count: int) -> list[Level]:
+    """A coarser site q is active if any finer site 2q + k is, with k in {-1, 0, 1} along each axis."""
+    kernel = torch.tensor(list(product((-1, 0, 1), repeat=3)), device=active.device)
+    levels: list[Level] = []
+    for _ in range(count):
+        if levels:
+            active = base.dilate(active)[::2, ::2, ::2].contiguous()
+        rows, sites = base.number_sites(active), active.nonzero()[:, None]
+        sources = base.look_up(levels[-1].rows, 2 * sites + kernel) if levels else None
+        levels.append(Level(rows, base.look_up(rows, sites + kernel), sources))
+    return levels
+
+
+def with_empty_row(features: Tensor) -> Tensor:
+    return F.pad(features, (0, 0, 1, 0))
+
+
+class SparseConvolution(nn.Linear):
+    """3 x 3 x 3, over the active sites of a lattice, as one gather and one matrix product."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(27 * inputs, outputs, bias=False)
+
+    def forward(self, features: Tensor, table: Tensor) -> Tensor:  # type: ignore[override]
+        """[input sites, inputs] to [len(table), outputs]."""
+        return super().forward(with_empty_row(features).index_select(0, table.flatten()).view(len(table), -1))
+
+
+class SparseBlock(nn.Module):
+    """Normalises by the current frame alone, in training and inference."""
+
+    def __init__(self, inputs: int, outputs: int, strided: bool) -> None:
+        super().__init__()
+        self.convolution = SparseConvolution(inputs, outputs)
+        # It starts as a blur or as a mix of channels, neither of which minds where the voxels' borders fall.
+        along = torch.tensor([0.5 * strided, 1, 0.5 * strided])
+        taps = torch.einsum("i,j,k->ijk", along, along, along).view(27, 1)
+        mix = nn.init.orthogonal_(torch.empty(outputs, inputs))
+        self.convolution.weight.data.mul_(0.1).add_((taps * mix[:, None]).flatten(1))
+        self.norm = nn.BatchNorm1d(outputs, eps=1e-3, track_running_stats=False)
+
+    def forward(self, features: Tensor, table: Tensor) -> Tensor:
+        return self.norm(self.convolution(features, table)).relu()
 
 
 def voxelise(points: Tensor, bounds: Tensor, voxel_size: float) -> tuple[Tensor, list[int]]:
@@ -48,7 +100,7 @@ def _lattice_of(pose: Pose, voxel_size: float, level_count: int, device: torch.d
     active = torch.zeros(shape, dtype=torch.bool, device=device)
     active[sites.to(device).unbind(1)] = True
     levels = build_levels(active, level_count)
-    return _Lattice(bounds[0].to(device), look_up(levels[0].rows, sites.to(device)).long() - 1, levels)
+    return _Lattice(bounds[0].to(device), base.look_up(levels[0].rows, sites.to(device)).long() - 1, levels)
 
 
 @dataclass(frozen=True)
@@ -64,7 +116,7 @@ def _smooth_codes(vertices: Tensor, width: int) -> Tensor:
     return 0.3 * torch.sin(vertices @ (_RADIANS_PER_METRE * torch.randn(3, width)) + 6.283 * torch.rand(width))
 
 
-class NeuralBodyField(Field):
+class NeuralBodyField(base.RadianceField):
     def __init__(self, config: NeuralBody, vertices: Tensor, frame_count: int) -> None:
         super().__init__()
         self._config, widths, width = config, config.widths, config.head_width
@@ -75,13 +127,12 @@ class NeuralBodyField(Field):
             nn.ModuleList(SparseBlock(channels, channels, strided=False) for _ in range(count))
             for channels, count in zip(widths, config.layers or [], strict=True)
         )
-        self.trunk = relu_layers(sum(widths[1:]), width, width, width)
+        self.trunk = base.relu_layers(sum(widths[1:]), width, width, width)
         self.to_density = nn.Linear(width, 1)
         self.to_feature = nn.Linear(width, width)
         self.with_frame = nn.Linear(width + config.frame_code, width)
-        self.to_colour = relu_layers(width + (27 + 63) * config.view_dependent, width // 2).append(
-            nn.Linear(width // 2, 3)
-        )
+        inputs = width + (27 + 63) * config.view_dependent
+        self.to_colour = base.relu_layers(inputs, width // 2).append(nn.Linear(width // 2, 3))
 
     def groups(self) -> dict[str, Iterable[nn.Parameter]]:
         head = nn.ModuleList([self.trunk, self.to_density, self.to_feature, self.with_frame, self.to_colour])
@@ -89,10 +140,9 @@ class NeuralBodyField(Field):
         return {"codes": self.parameters(recurse=False), "diffusion": diffusion.parameters(), "head": head.parameters()}
 
     def pose(self, pose: Pose | None) -> _Posed:
-        if pose is None or len(pose.vertices) != len(self.vertex_codes):
-            raise InputError(
-                f"Neural Body needs {len(self.vertex_codes)} posed vertices in every frame; check data.root."
-            )
+        count = len(self.vertex_codes)
+        if pose is None or len(pose.vertices) != count:
+            raise InputError(f"Neural Body needs {count} posed vertices in every frame; check data.root.")
         lattice = _lattice_of(pose, self._config.voxel_size, len(self._config.widths), self.vertex_codes.device)
         sharing = torch.bincount(lattice.vertex_rows)[:, None]  # vertices in one voxel are averaged
         features = self.vertex_codes.new_zeros(len(sharing), self.vertex_codes.shape[1])
@@ -116,15 +166,15 @@ class NeuralBodyField(Field):
         chosen = torch.arange(len(points), device=points.device)
         if self._config.skip_empty:
             number = min(2, len(levels))  # its active sites reach about six voxels from a vertex
-            chosen = look_up(levels[number - 1].rows, (positions / 2**number).round().long()).nonzero()[:, 0]
+            chosen = base.look_up(levels[number - 1].rows, (positions / 2**number).round().long()).nonzero()[:, 0]
         features = [
-            interpolate(table, *corners(level.rows, positions[chosen] / 2**number))
+            base.interpolate(table, *base.corners(level.rows, positions[chosen] / 2**number))
             for number, (level, table) in enumerate(zip(levels, posed.tables, strict=True), start=1)
         ]
         return chosen, self.trunk(torch.cat(features, dim=1))
 
     def _density_of(self, points: Tensor, chosen: Tensor, hidden: Tensor) -> Tensor:
-        return points.new_zeros(len(points)).index_put((chosen,), activate_density(self.to_density(hidden))[:, 0])
+        return points.new_zeros(len(points)).index_put((chosen,), base.activate_density(self.to_density(hidden))[:, 0])
 
     def density(self, points: Tensor, posed: _Posed) -> Tensor:
         return self._density_of(points, *self._hidden(points, posed))
@@ -140,8 +190,8 @@ class NeuralBodyField(Field):
         code = self.frame_codes[min(posed.pose.frame, len(self.frame_codes) - 1)].expand(len(hidden), -1)
         feature = self.with_frame(torch.cat([self.to_feature(hidden), code.to(hidden.dtype)], dim=1))
         if self._config.view_dependent:
-            towards = encode(F.normalize(directions, dim=1), 4)[chosen // depths.shape[1]]
-            feature = torch.cat([feature, towards, encode(points[chosen], 10)], dim=1)
-        found = activate_colour(self.to_colour(feature))
+            towards = base.encode(F.normalize(directions, dim=1), 4)[chosen // depths.shape[1]]
+            feature = torch.cat([feature, towards, base.encode(points[chosen], 10)], dim=1)
+        found = base.activate_colour(self.to_colour(feature))
         colours = torch.zeros_like(points).index_put((chosen,), found).unflatten(0, depths.shape)
         return [volume.Traced(volume.sample_weights(thickness), colours, depths)]

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_jobs.tasks.rendering.config import Grid
-from raytrain_jobs.tasks.rendering.fields.base import Field
-from raytrain_jobs.tasks.rendering.fields.lattice import corners, dilate, interpolate, number_sites
+from raytrain_jobs.tasks.rendering.fields.base import RadianceField, corners, dilate, interpolate, number_sites
 from raytrain_jobs.tasks.rendering.volume import Traced, intersect_box, sample_weights, transmittance
 
 _SAMPLE_SPACING = 0.7  # in voxels
@@ -19,7 +17,7 @@ _SOLID_THICKNESS = 0.02  # of one sample
 _VISIBLE = 1e-3  # less light or weight than this is left out
 
 
-class VoxelGrid(Field):
+class VoxelGrid(RadianceField):
     lower: Tensor
     """The world position of site (0, 0, 0)."""
     voxel: Tensor
@@ -46,28 +44,28 @@ class VoxelGrid(Field):
     def groups(self) -> dict[str, Iterable[nn.Parameter]]:
         return {"density": [self.densities], "colour": [self.colours]}
 
-    def bounds(self, posed: Any = None) -> Tensor:
+    def bounds(self, posed: None = None) -> Tensor:
         return torch.stack([self.lower, self.lower + self.voxel * (self.lower.new_tensor(self.active.shape) - 1)])
 
     def _activate(self, raw: Tensor) -> Tensor:
         """Applied after interpolating, so that a surface can be sharper than a voxel. Zero is nearly clear."""
         return self._density_scale * F.softplus(4 * raw[:, 0] - 6)
 
-    def density(self, points: Tensor, posed: Any) -> Tensor:
+    def density(self, points: Tensor, posed: None) -> Tensor:
         return self._activate(interpolate(self.densities, *corners(self.rows, (points - self.lower) / self.voxel)))
 
-    def trace(self, origins: Tensor, directions: Tensor, posed: Any) -> list[Traced]:
+    def trace(self, origins: Tensor, directions: Tensor, posed: None) -> list[Traced]:
         gap, ray_count = _SAMPLE_SPACING * self.voxel, len(origins)
         with torch.no_grad():
             ray, depths, positions = self._march(origins, directions)
             rows, shares = corners(self.rows, positions)
             # A first look, without gradients, drops what lies behind a surface.
             slots = _Slots(ray, ray_count)
-            light = transmittance(slots.spread(self._activate(interpolate(self.densities, rows, shares)) * gap))
+            light = transmittance(slots.scatter(self._activate(interpolate(self.densities, rows, shares)) * gap))
             lit = (slots.collect(light) > _VISIBLE).nonzero()[:, 0]
             ray, depths, rows, shares = (values.index_select(0, lit) for values in (ray, depths, rows, shares))
         slots = _Slots(ray, ray_count)
-        weights = sample_weights(slots.spread(self._activate(interpolate(self.densities, rows, shares)) * gap))
+        weights = sample_weights(slots.scatter(self._activate(interpolate(self.densities, rows, shares)) * gap))
 
         # At first everything is faint, and all of it needs a colour to learn from.
         least_weight = 0.0 if self.training and len(self.densities) > self.active.numel() else _VISIBLE
@@ -75,7 +73,7 @@ class VoxelGrid(Field):
         plain, by_direction = interpolate(self.colours, rows[seen], shares[seen]).split([3, 9], dim=1)
         towards = F.normalize(directions, dim=1)[ray[seen]]
         colours = torch.sigmoid(plain + 0.3 * (by_direction.view(-1, 3, 3) * towards[:, None]).sum(2))
-        return [Traced(weights, slots.spread(colours, seen, fill=0.5), slots.spread(depths))]
+        return [Traced(weights, slots.scatter(colours, seen, fill=0.5), slots.scatter(depths))]
 
     def _march(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The ray, depth and lattice position of each sample near an occupied site, in order along the rays."""
@@ -128,7 +126,7 @@ class VoxelGrid(Field):
         _renumber(self)
 
 
-def _renumber(grid: Any, *unused: Any) -> None:
+def _renumber(grid: VoxelGrid, *unused: object) -> None:
     grid.rows = number_sites(grid.active)
 
 
@@ -148,7 +146,7 @@ class _Slots:
         row_shift = torch.arange(ray_count, device=ray.device) * self._shape[1] - (counts.cumsum(0) - counts)
         self._places = torch.arange(len(ray), device=ray.device) + row_shift[ray]
 
-    def spread(self, values: Tensor, only: Tensor | None = None, fill: float = 0.0) -> Tensor:
+    def scatter(self, values: Tensor, only: Tensor | None = None, fill: float = 0.0) -> Tensor:
         flat = values.new_full((math.prod(self._shape), *values.shape[1:]), fill)
         return flat.index_put((self._places if only is None else self._places[only],), values).unflatten(0, self._shape)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,28 +9,28 @@ from torch import Tensor, nn
 
 from raytrain_jobs.tasks.rendering import volume
 from raytrain_jobs.tasks.rendering.config import Nerf
-from raytrain_jobs.tasks.rendering.fields.base import Field, activate_colour, activate_density, encode, relu_layers
+from raytrain_jobs.tasks.rendering.fields import base
 
 
 class _Network(nn.Module):
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
-        self.early = relu_layers(63, *[width] * min(depth, 5))
-        self.late = relu_layers(width + 63, *[width] * (depth - 5))
+        self.early = base.relu_layers(63, *[width] * min(depth, 5))
+        self.late = base.relu_layers(width + 63, *[width] * (depth - 5))
         self.density = nn.Linear(width, 1)
         self.feature = nn.Linear(width, width)
-        self.colour = relu_layers(width + 27, width // 2).append(nn.Linear(width // 2, 3))
+        self.colour = base.relu_layers(width + 27, width // 2).append(nn.Linear(width // 2, 3))
 
     def forward(self, points: Tensor, towards: Tensor) -> tuple[Tensor, Tensor]:
-        encoded = encode(points, 10)
+        encoded = base.encode(points, 10)
         hidden = self.early(encoded)
         if len(self.late):
             hidden = self.late(torch.cat([encoded, hidden], dim=1))
-        colours = self.colour(torch.cat([self.feature(hidden), encode(towards, 4)], dim=1))
-        return activate_density(self.density(hidden))[:, 0], activate_colour(colours)
+        colours = self.colour(torch.cat([self.feature(hidden), base.encode(towards, 4)], dim=1))
+        return base.activate_density(self.density(hidden))[:, 0], base.activate_colour(colours)
 
 
-class NerfField(Field):
+class NerfField(base.RadianceField):
     box: Tensor
 
     def __init__(self, config: Nerf, box: Tensor, near: float, own: Callable[[], nn.Module] | None = None) -> None:
@@ -46,17 +45,17 @@ class NerfField(Field):
     def groups(self) -> dict[str, Iterable[nn.Parameter]]:
         return {name: network.parameters() for name, network in self.named_children()}
 
-    def bounds(self, posed: Any) -> Tensor:
+    def bounds(self, posed: None) -> Tensor:
         return self.box
 
     def _ask(self, network: nn.Module, points: Tensor, towards: Tensor) -> tuple[Tensor, Tensor]:
         density, colours = network((points - self.box.mean(0)) * self._scale, towards)
         return density * self._scale, colours
 
-    def density(self, points: Tensor, posed: Any) -> Tensor:
+    def density(self, points: Tensor, posed: None) -> Tensor:
         return self._ask(self.coarse if self.fine is None else self.fine, points, torch.zeros_like(points))[0]
 
-    def trace(self, origins: Tensor, directions: Tensor, posed: Any) -> list[volume.Traced]:
+    def trace(self, origins: Tensor, directions: Tensor, posed: None) -> list[volume.Traced]:
         def trace_at(depths: Tensor, network: nn.Module) -> volume.Traced:
             points = origins[:, None] + depths[..., None] * directions[:, None]
             towards = F.normalize(directions, dim=1)[:, None].expand_as(points)

@@ -1,0 +1,179 @@
+"""Each command's arguments and help. They are passed on to the function of the same name in `raytrain_jobs`."""
+
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from raytrain_jobs.version import __version__
+
+app = App(name="raytrain-jobs", help="Vision training jobs on Ray Train, from one job file.", version=__version__)
+app.default_parameter = Parameter(negative=())
+
+Job = Annotated[str, Parameter(help="The job file.")]
+Run = Annotated[str, Parameter(help="A run folder, a search's folder or a weights file.")]
+Fresh = Annotated[bool, Parameter(help="Set an existing run or search of this name aside, and start again.")]
+TakeOver = Annotated[bool, Parameter(help="On object storage, take it from a driver that is still alive.")]
+Which = Annotated[str, Parameter(help="best or last.")]
+Refuse = Annotated[bool, Parameter(help="Refuse weights whose job names Python code, instead of importing it.")]
+Json = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
+
+
+def demo(task: str = "segmentation", /, *, out: str = "raytrain-demo", json: Json = False) -> None:
+    """Generate a small data set and train it on two Ray workers. Nothing is downloaded.
+
+    Args:
+        task: The task to show.
+        out: The folder for the data, the job file and the run.
+    """
+
+
+def init(task: str, data: str, /, *overrides: str, out: str = "job.yaml", json: Json = False) -> None:
+    """Recognise a data set, and write a job file that trains it.
+
+    Args:
+        task: segmentation, counting or rendering.
+        data: The data set's folder or URI.
+        overrides: Settings for the job, as key=value: data.group_by=prefix.
+        out: The job file to write.
+    """
+
+
+def check(job: Job, /, *overrides: str, out: str | None = None, json: Json = False) -> None:
+    """List every fault in a job's data, summarise its labels, and draw a sheet of samples.
+
+    Args:
+        overrides: Changes to the job, as key=value.
+        out: Where the sheet goes; by default NAME-samples.png in run.storage.
+    """
+
+
+def train(job: Job, /, *overrides: str, fresh: Fresh = False, take_over: TakeOver = False, json: Json = False) -> None:
+    """Train a job, or continue its run.
+
+    Args:
+        overrides: Changes to the job, as key=value: train.epochs=10 run.workers=2.
+    """
+
+
+def drill(job: Job, /, *overrides: str, json: Json = False) -> None:
+    """Kill and resize a short exact run of a job, and compare it with an unbroken one.
+
+    Args:
+        overrides: Changes to the job, as key=value; train.steps=200 makes a longer drill.
+    """
+
+
+def eval(
+    run: str,
+    /,
+    *overrides: str,
+    split: str = "val",
+    weights: Which = "best",
+    refuse_code: Refuse = False,
+    json: Json = False,
+) -> None:
+    """Score a run's weights, and write a score for each sample.
+
+    Args:
+        run: A run folder, or a search's for its best trial.
+        overrides: Where the data is and how inference runs, as key=value: data.root=other.
+        split: train, val, test or all.
+    """
+
+
+def predict(
+    run: Run,
+    input: str | None = None,
+    /,
+    *overrides: str,
+    out: str,
+    orbit: bool = False,
+    probabilities: bool = False,
+    workers: int = 0,
+    weights: Which = "best",
+    refuse_code: Refuse = False,
+    json: Json = False,
+) -> None:
+    """Write a run's predictions for new input.
+
+    Args:
+        input: An image or a folder of images, as a path or URI; for rendering, a transforms JSON.
+        overrides: How inference runs, as key=value: model.window=512.
+        out: The folder to write into.
+        orbit: For rendering, write a turntable animation. It needs no input.
+        probabilities: For segmentation, also write each class's probabilities.
+        workers: Spread the images over this many Ray workers; 0 predicts in this process.
+    """
+
+
+def export(
+    run: Run,
+    /,
+    *overrides: str,
+    format: str,
+    out: str,
+    weights: Which = "best",
+    refuse_code: Refuse = False,
+    json: Json = False,
+) -> None:
+    """Write a run's model in a form that other programs read.
+
+    Args:
+        overrides: How it is exported, as key=value: model.mesh_voxel=0.01.
+        format: onnx for segmentation and counting, or mesh for rendering.
+        out: A file such as .onnx, .ply, .obj or .glb, or a folder; a person gets a mesh of each frame there.
+    """
+
+
+def tune(job: Job, /, *overrides: str, fresh: Fresh = False, take_over: TakeOver = False, json: Json = False) -> None:
+    """Search the space in a job's tune section, or continue its search.
+
+    Args:
+        overrides: Changes to the job, as key=value: tune.trials=24.
+    """
+
+
+def submit(
+    job: Job,
+    /,
+    *overrides: str,
+    address: str | None = None,
+    runtime_env: str | None = None,
+    tune: bool = False,
+    detach: bool = False,
+    dry_run: bool = False,
+    fresh: Fresh = False,
+    take_over: TakeOver = False,
+    json: Json = False,
+) -> None:
+    """Run a job on a Ray cluster, and follow its log. Submitting it again continues the run.
+
+    Args:
+        overrides: Changes to the job, as key=value: run.storage=s3://bucket/runs.
+        address: The head's dashboard, such as http://head:8265; by default RAY_ADDRESS.
+        runtime_env: A YAML file of additions to Ray's runtime environment, such as pip packages.
+        tune: Search the job's tune section instead of training it.
+        detach: Return once the job is submitted.
+        dry_run: Only show what would be sent.
+    """
+
+
+def runs(storage: str = "runs", /, *, json: Json = False) -> None:
+    """List the runs and searches in a storage, or the trials of a search.
+
+    Args:
+        storage: A folder, or an s3:// or gs:// URI.
+    """
+
+
+def report(*runs: str, out: str = "report.html", json: Json = False) -> None:
+    """Write one self-contained HTML page about a run, or a comparison of several.
+
+    Args:
+        runs: Run folders, or a search's folder for all its trials.
+        out: The page to write.
+    """
+
+
+for place, command in enumerate([demo, init, check, train, drill, eval, predict, export, tune, submit, runs, report]):
+    app.command(sort_key=place)(command)  # type: ignore[type-var]

@@ -1,0 +1,72 @@
+"""Job settings of the tasks that run a timm backbone over images."""
+
+import re
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection
+from raytrain_jobs.config.section import Auto, Count, Fraction, Text, key_error
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+class ImageDataSection(DataSection, FactorySection):
+    labels: Annotated[list[Text], BeforeValidator(_as_list)] | None = None
+    """Which label files to read, from `root`, where there are several."""
+    val_fraction: Fraction | None = None
+    """The share of the training images to validate on: 0.1 if the data has no validation split, which it replaces."""
+    group_by: Text | None = None
+    """Keeps a video's frames on one side: `prefix` (the name before its last number), `folder`, or a regex."""
+    train_on: Literal["train", "val", "test"] = "train"
+    """The data's split to train on, where it has none for training."""
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        self.check_factory("format", "labels")
+        try:
+            re.compile(self.group_by or "")
+        except re.error as error:
+            problem = f"is {self.group_by!r} ({error}); use prefix, folder or a regular expression"
+            raise key_error("group_by", problem) from None
+        return self
+
+
+class BackboneSection(ModelSection, FactorySection):
+    backbone: str
+    """Any timm model, such as resnet18 or resnet50.a1_in1k."""
+    pretrained: bool = True
+    """Start the backbone from timm's weights, which are downloaded once."""
+    freeze_backbone: bool = False
+    """Keep the backbone's weights and norm statistics as they start."""
+    norm: Literal["batch", "frozen", "sync"] = "batch"
+    """`batch` norm by micro-batch, `frozen` throughout the model, or `sync` across GPUs."""
+    window: Count | Auto | None = "auto"
+    """Side of the sliding window for inference; none is whole images, and `auto` 768 above 2048 x 1024."""
+    window_overlap: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """The share of a window that the next one covers again."""
+
+    @model_validator(mode="after")
+    def _check_backbone(self) -> Self:
+        if self.window is None:
+            self.refuse_unused("window_overlap", because="when model.window is none")
+        if self.factory:
+            self.refuse_unused("backbone", "pretrained", "freeze_backbone", because="with a factory")
+        return self
+
+
+class ImageJob(Job):
+    inference_keys: ClassVar[tuple[str, ...]] = ("model.window", "model.window_overlap")
+
+    data: ImageDataSection
+    model: BackboneSection
+
+    def synchronises_norm(self) -> bool:
+        return self.model.norm == "sync"
+
+    def trained_groups(self) -> tuple[str, ...]:
+        if self.model.factory:
+            return ("all",)
+        return ("head", "cls") if self.model.freeze_backbone else ("body", "head", "cls")

@@ -1,0 +1,1 @@
+"""Reading the user's data: paths, caches, images, formats, splits and validation."""

@@ -1,0 +1,164 @@
+"""The third part of a task, its predictor: what `predict`, `export` and `load` ask of trained weights."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar, Generic, cast
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from raytrain_jobs.config.loading import JobT
+from raytrain_jobs.data.images import from_pillow, read_image
+from raytrain_jobs.data.listing import find_images, stem_below
+from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.engine.sampling import restored_generators
+from raytrain_jobs.engine.task import TaskParts
+from raytrain_jobs.engine.worker import local_device
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.inference.outputs import Predicted, is_prediction, refuse_to_overwrite, signed, write_predictions
+
+_BANDS = ((), (3,), (4,))  # of a grey, RGB or RGBA array
+
+
+@dataclass(frozen=True)
+class PredictRequest:
+    """The arguments of `predict`, checked against the predictor's `options`."""
+
+    source: Path | None
+    out: Path
+    orbit: bool
+    probabilities: bool
+    on_workers: Callable[[list[tuple[str, str]]], Iterable[Predicted]] | None
+    """With --workers: it maps `ImagePredictor.predict_file` over a cluster."""
+    with_progress: Callable[..., Iterable[Any]]
+    """Passes on items, showing what is being done, and perhaps their total."""
+
+
+class Predictor(ABC, Generic[JobT]):
+    """It needs neither Ray nor, unless an export says so, the training data."""
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """Those of `orbit`, `probabilities` and `workers` that `predict` may be given."""
+    export_formats: tuple[str, ...] = ()
+
+    def __init__(self, task: TaskParts, tensors: dict[str, Tensor]) -> None:
+        self.task, self.job, self._tensors = task, cast(JobT, task.job), tensors
+
+    @cached_property
+    def model(self) -> Any:
+        """What the task's `build_model` returns, on `run.gpu`'s device, in eval mode and with the weights."""
+        model, self._tensors = restore_model(self.task, self._tensors), {}
+        return model
+
+    @abstractmethod
+    def predict_one(self, source: object) -> dict[str, Any]:
+        """For `load`: from one input to named results."""
+
+    @abstractmethod
+    def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
+        """Returns the files that it wrote, and the inputs that could not be read."""
+
+    def export(self, format: str, out: Path) -> Iterable[Path]:
+        """`format` is one of `export_formats`. It yields each file once that is written."""
+        raise NotImplementedError
+
+
+def restore_model(task: TaskParts, tensors: dict[str, Tensor]) -> nn.Module:
+    """The model with these weights, on this machine's device, in eval mode."""
+    device = local_device(task.job.run.gpu)
+    with restored_generators(device):
+        model = task.training.build_model(first_start=False)
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise InputError(f"The weights do not fit the model; restore the code that trained them. {error}") from error
+    return model.to(device).requires_grad_(False).eval()
+
+
+class ImagePredictor(Predictor[JobT]):
+    """For a task whose input is an image. It needs only `predict_batch`."""
+
+    options: ClassVar[tuple[str, ...]] = ("workers",)
+    table_file = "predictions.csv"
+    picture_files: tuple[str, ...] = ()
+    """Where the pictures of an image go, with {} for its name."""
+
+    @abstractmethod
+    def predict_batch(self, images: Tensor) -> list[dict[str, Any]]:
+        """uint8 [B, 3, H, W] on the model's device, to a result each. Its numbers and text make the table's row."""
+
+    def draw(self, image: Tensor, result: dict[str, Any]) -> list[Image.Image]:
+        """A picture for each of `picture_files`."""
+        return []
+
+    def predict_one(self, source: object) -> dict[str, Any]:
+        return self._predict(_as_image(source))
+
+    def _predict(self, image: Tensor) -> dict[str, Any]:
+        device = next(self.model.parameters()).device  # a user's `build_model` may need gradients
+        with torch.no_grad():
+            return self.predict_batch(image[None].to(device))[0]
+
+    def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
+        source, out = cast(Path, request.source), request.out
+        images = _images_to_predict(source, out)
+        self._refuse_other_files(images, request)
+        here = partial(self.predict_file, source, request.probabilities)
+        results = request.on_workers(list(images.items())) if request.on_workers else map(here, images.items())
+        return write_predictions(request.with_progress(results, "Predicting", total=len(images)), out, self.table_file)
+
+    def predict_file(self, source: Path, with_probabilities: bool, entry: tuple[str, str]) -> Predicted:
+        """`entry` is an output's name, and its image's path below `source`. It writes nothing."""
+        name, file = entry
+        try:
+            image = read_image(source if source.is_file() else source / file)
+        except InputError as error:
+            return Predicted(name, file, error=str(error))
+        result = self._predict(image)
+        pictures = zip(self.picture_files, self.draw(image, result), strict=True)
+        files = {pattern.format(name): signed(picture) for pattern, picture in pictures}
+        if with_probabilities:
+            np.save(content := io.BytesIO(), result["probabilities"].half().cpu().numpy())
+            files[f"probabilities/{name}.npy"] = content.getvalue()
+        row = {key: value for key, value in result.items() if isinstance(value, int | float | str)}
+        return Predicted(name, file, files, row)
+
+    def _refuse_other_files(self, images: dict[str, str], request: PredictRequest) -> None:
+        out, targets = request.out, Counter(pattern.format(name) for name in images for pattern in self.picture_files)
+        for name in (name for name, count in targets.items() if count > 1):
+            raise InputError(f"Two predictions would both be {name}; rename the input's folder of that name.")
+        refuse_to_overwrite(out / name for name in (*targets, self.table_file))
+        for name in images if request.probabilities else ():
+            if (path := out / f"probabilities/{name}.npy").exists() and not (out / f"{name}.png").exists():
+                raise InputError(f"{path} exists and is not an earlier prediction; choose another --out.")
+
+
+def _images_to_predict(source: Path, out: Path) -> dict[str, str]:
+    """Paths below `source`, by the name of their output. Sub-folders stay apart, and earlier output is left out."""
+    if source.is_file():
+        return {source.stem: source.name}
+    out = out.resolve()
+    paths = [path for path in find_images(source) if not (path.resolve().is_relative_to(out) and is_prediction(path))]
+    if not paths:
+        raise InputError(f"{source} holds no images; give an image, or a folder of PNG or JPEG files.")
+    uses = Counter(stem_below(path, source).casefold() for path in paths)
+    below = {path.relative_to(source).as_posix(): stem_below(path, source) for path in paths}
+    return {name if uses[stem.casefold()] > 1 else stem: name for name, stem in below.items()}
+
+
+def _as_image(source: object) -> torch.Tensor:
+    if isinstance(source, str | os.PathLike):
+        return read_image(data_path(source))
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.ndim > 1 and source.shape[2:] in _BANDS:
+        source = Image.fromarray(source)
+    if not isinstance(source, Image.Image):
+        raise InputError("An image must be a path, a Pillow image, or a uint8 array [H, W] or [H, W, 3] in RGB.")
+    return from_pillow(source)

@@ -1,0 +1,1 @@
+"""What tasks' models share: backbones, norm layers and loading weights."""

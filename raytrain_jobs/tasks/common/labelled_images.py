@@ -1,0 +1,125 @@
+"""What segmentation and counting share: data that is a list of labelled images, and a model on a timm backbone."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from raytrain_jobs.config.image_job import ImageJob
+from raytrain_jobs.config.own_code import import_own, references
+from raytrain_jobs.data.sample_cache import SampleCache
+from raytrain_jobs.data.scan import check_pixels, image_sizes, warn_of_shared_files
+from raytrain_jobs.data.splits import Layout, NamedImage, pick_split, settle_splits
+from raytrain_jobs.engine.task import Batch, Samples, Suggestions, TaskData, TaskTraining
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.models.backbones import check_backbone
+
+ImageJobT = TypeVar("ImageJobT", bound=ImageJob)
+RecordT = TypeVar("RecordT", bound=NamedImage)
+_STARTER_STEPS = 2000
+_SIZES_LOOKED_AT = 50
+
+
+class LabelledImageData(TaskData[ImageJobT], Generic[ImageJobT, RecordT]):
+    """Its records, of the type RecordT, have a `name` and an `image`."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout[RecordT]:
+        """The data as its format gives it."""
+
+    @abstractmethod
+    def load_record(self, record: RecordT) -> Batch:
+        """The whole image, uint8 [3, H, W], under `image`, and its labels."""
+
+    @abstractmethod
+    def checksums_of(self, split: str) -> list[int]:
+        """Of the labels of each record of train or val."""
+
+    @abstractmethod
+    def augment(self, sample: Batch) -> Batch:
+        """Leaves `sample` as it is."""
+
+    @cached_property
+    def splits(self) -> dict[str, list[RecordT]]:
+        return settle_splits(self.layout.splits, self.job.data)
+
+    def records(self, split: str) -> list[RecordT]:
+        return pick_split(self.splits, split, self.job.data)
+
+    def resolved_job(self) -> ImageJobT:
+        """Returns a copy, for a subclass to fill in."""
+        for key, name in references(self.job.model_dump()).items():
+            import_own(key, name, self.job.run.code)
+        warn_of_shared_files(*([record.image for record in self.records(split)] for split in ("train", "val")))
+        return self.job.model_copy(deep=True)
+
+    def training_samples(self) -> Samples:
+        records = self.records("train")
+        augment: Callable[[Batch], Batch] = self.augment
+        load = SampleCache(lambda index: self.load_record(records[index]), self.job.run.cache_mb)
+        if self.job.data.augment.factory:  # type: ignore[attr-defined]
+            augment = _on_a_copy(self.job.call_factory("data.augment.factory"))
+        return Samples([record.name for record in records], lambda index: augment(load(index)))
+
+    def scoring_samples(self, split: str) -> Samples:
+        records = self.records(split)
+        return Samples([record.name for record in records], lambda index: self.load_record(records[index]))
+
+    def label_checksums(self) -> dict[str, dict[str, int]]:
+        names = {split: [record.name for record in self.records(split)] for split in ("train", "val")}
+        return {split: dict(zip(names[split], self.checksums_of(split), strict=True)) for split in names}
+
+    def check(self) -> None:
+        check_pixels(self.job.data.root, {split: [r.image for r in records] for split, records in self.splits.items()})
+
+    def suggest(self) -> Suggestions:
+        splits = {split: records for split, records in self.layout.splits.items() if records}
+        if not splits:
+            raise InputError(f"{self.job.data.root} has no labelled image that can be used.")
+        trained = "train" if "train" in splits else next(iter(splits))
+        records = splits[trained]
+        spread = records[:: max(1, len(records) // _SIZES_LOOKED_AT)]
+        sides = sorted(min(size) for size in image_sizes(self.job.data.root, [r.image for r in spread]) if size)
+        has_gpu = torch.cuda.is_available()
+        crop = max(32, min(sides[len(sides) // 2] if sides else 0, 448 if has_gpu else 256) // 32 * 32)
+        steps = max(_STARTER_STEPS, 10 * len(records) // 8)
+        return {
+            "data.format": (self.layout.format, ""),
+            **({} if trained == "train" else {"data.train_on": (trained, "the data has no training split")}),
+            "data.augment.crop": (crop, "side of the training crops"),
+            "model.backbone": ("resnet18", "any timm model; its ImageNet weights are downloaded once"),
+            "optimizer.name": ("adamw", ""),
+            "optimizer.lr": (0.001, ""),
+            "train.steps": (steps, ""),
+            "train.batch_size": (8, "over all workers; each needs a micro-batch of 4"),
+            "train.validate_every": (steps // 10, ""),
+        }
+
+
+def _on_a_copy(augment: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
+    return lambda sample: augment({name: value.clone() for name, value in sample.items()})
+
+
+class BackboneTraining(TaskTraining[ImageJobT]):
+    """Its model has the parts `body`, `head` and `cls`, and normalises images itself."""
+
+    class_keys: ClassVar[tuple[str, ...]]
+    """The job keys that say what the last layer's outputs mean."""
+
+    def __init__(self, job: ImageJobT, data: LabelledImageData) -> None:
+        super().__init__(job, data)
+        check_backbone(job.model)
+
+    def wants_pretrained(self, first_start: bool) -> bool:
+        return first_start and self.job.model.pretrained and not self.job.model.init_from
+
+    def parameter_groups(self, model: nn.Module) -> dict[str, Iterable[nn.Parameter]]:
+        return {name: getattr(model, name, model).parameters() for name in self.job.trained_groups()}
+
+    def transferable(self, model: nn.Module, tensors: dict[str, Tensor], changed: set[str]) -> dict[str, Tensor]:
+        dropped = ("cls.", "normalise.") if changed & set(self.class_keys) else ("normalise.",)
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(dropped)}

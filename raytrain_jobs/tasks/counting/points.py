@@ -1,0 +1,121 @@
+"""Head points, their counts by block, the bins that those suggest, and pictures of density maps."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from raytrain_jobs.data.images import to_pillow
+from raytrain_jobs.data.shapes import ShapeLabels, as_points
+from raytrain_jobs.data.validation import assume, fault, warn
+from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.tasks.counting.config import Bins, CountModelConfig
+
+_MOST_BINS = 33
+_SHARE_IN_OPEN_BIN = 0.005
+_LONGEST_SIDE = 1600
+
+
+@dataclass(frozen=True)
+class PointRecord:
+    name: str
+    image: Path
+    points: np.ndarray
+    """float32 [N, 2]: x and y in pixels, as labelled."""
+    size: tuple[int, int] | None = None
+    """The (height, width) at which the image was labelled, if the labels say."""
+
+
+Splits = dict[str, list[PointRecord]]
+
+
+def points_from_shapes(labels: ShapeLabels, categories: list[str] | None) -> Splits:
+    """Of all categories, or of those that `data.categories` names."""
+    splits, counts, uncounted = Splits(), Counter[str](), {}
+    for split, images in labels.by_split().items():
+        for entry in images:
+            chosen = [as_points([])]
+            for shape in entry.shapes:
+                if (points := shape.points) is None and labels.counts_boxes and shape.box:
+                    if not np.isfinite(shape.box).all():
+                        fault(entry.file, f"{entry.file} has a box for {entry.name} that is not four numbers; mend it.")
+                        continue
+                    points = as_points([np.add(shape.box[:2], np.divide(shape.box[2:], 2))])
+                if points is None:
+                    uncounted[entry.image] = True
+                    continue
+                counts[shape.category] += len(points)
+                chosen += [points] if categories is None or shape.category in categories else []
+            record = PointRecord(entry.name, entry.image, np.concatenate(chosen), entry.size)
+            splits.setdefault(split, []).append(record)
+    seen = name_some([f"{category} ({count})" for category, count in counts.most_common()])
+    for category in set(categories or []) - counts.keys():
+        raise InputError(f"data.categories has {category!r}, and the labels have {seen}; choose from those.")
+    if len(counts) > 1 and categories is None:
+        assume(f"All categories count: {seen}. data.categories chooses among them.")
+    warn("Only points count, and these also have boxes or other shapes", list(uncounted))
+    return splits
+
+
+def block_counts(points: Tensor, size: tuple[int, ...], reduction: int) -> Tensor:
+    """[N, 2] to [1, ceil(H / r), ceil(W / r)]. Every point counts, also on a shared pixel or off the image."""
+    rows, columns = (-(-side // reduction) for side in size)
+    column, row = (points // reduction).long().unbind(1)
+    cells = row.clamp(0, rows - 1) * columns + column.clamp(0, columns - 1)
+    return torch.bincount(cells, minlength=rows * columns).view(1, rows, columns).float()
+
+
+def lower_ends(bins: Bins) -> list[int]:
+    return [cast(int, low) for low, _ in bins]
+
+
+def bin_of(counts: Tensor, bins: Bins) -> Tensor:
+    """The bin of each count, as int64 of the same shape."""
+    edges = torch.tensor(lower_ends(bins)[1:]).to(counts, non_blocking=True)
+    return torch.bucketize(counts.contiguous(), edges, right=True)
+
+
+def bin_sums(values: Tensor, bins: Bins) -> Tensor:
+    """Adds up `values`, which has an entry for each count from 0, by bin."""
+    return values.new_zeros(len(bins)).index_add_(0, bin_of(torch.arange(len(values)), bins), values)
+
+
+def resolve_bins(config: CountModelConfig, histogram: Tensor) -> None:
+    """`histogram[n]` is how many training blocks hold n heads."""
+    if config.bins == "auto":
+        # A bin a count, until the rest is too rare to learn apart.
+        at_least = histogram.flip(0).cumsum(0).flip(0)
+        is_rare = (at_least <= _SHARE_IN_OPEN_BIN * at_least[1]).tolist()
+        top = min(is_rare.index(True) if any(is_rare) else len(histogram) - 1, _MOST_BINS - 1)
+        config.bins = [*([count, count] for count in range(top)), [top, None]]  # type: ignore[list-item]
+    if config.bins is None or isinstance(config.anchors, list):
+        return
+    ranges = zip(lower_ends(config.bins), (high for _, high in config.bins), strict=True)
+    middles = [float(low if high is None else (low + high) / 2) for low, high in ranges]
+    blocks = bin_sums(histogram, config.bins).tolist()
+    heads = bin_sums(histogram * torch.arange(len(histogram)), config.bins).tolist()
+    by_bin = zip(heads, blocks, middles, strict=True)
+    averages = [round(total / count, 5) if count else middle for total, count, middle in by_bin]
+    config.anchors = averages if config.anchors == "average" else middles
+
+
+def density_overlay(image: Tensor, density: Tensor, reduction: int, caption: str) -> Image.Image:
+    """`image` is uint8 [3, H, W] and `density` [h, w]. The heat is relative to the map's own peak."""
+    picture = to_pillow(image)
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    smooth = F.avg_pool2d(density.cpu().nan_to_num(0, 0, 0)[None], 3, stride=1, padding=1)[0]
+    heat = (smooth / smooth.max().clamp(min=0.02)).sqrt()
+    colours = (255 * torch.stack([torch.ones_like(heat), heat.square(), 0 * heat, 0.85 * heat])).to(torch.uint8)
+    covered = (0, 0, image.shape[2] / reduction, image.shape[1] / reduction)  # the last blocks may overhang
+    layer = to_pillow(colours).resize(picture.size, Image.Resampling.BILINEAR, box=covered)
+    picture.paste(layer, mask=layer)
+    size = max(10, picture.height // 20)
+    pen = ImageDraw.Draw(picture)
+    pen.text((4, 2), caption, "white", font_size=size, stroke_width=1 + size // 16, stroke_fill="black")
+    return picture

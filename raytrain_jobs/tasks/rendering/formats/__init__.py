@@ -1,0 +1,1 @@
+"""Rendering's own formats. Every module here is imported, and registers its readers."""

@@ -1,0 +1,101 @@
+"""Views: the cameras, images and poses that every rendering format is read into."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.tasks.rendering.cameras import Camera
+from raytrain_jobs.tasks.rendering.config import RenderDataConfig
+
+log = logging.getLogger(__name__)
+
+PERSON_KEYS = ("train_cameras", "frames", "val_frame_step", "silhouette_share", "boundary_band")
+_BODY_PADDING = 0.05  # metres
+
+
+def padded_bounds(points: Tensor) -> Tensor:
+    return torch.stack([points.amin(0) - _BODY_PADDING, points.amax(0) + _BODY_PADDING])
+
+
+@dataclass(frozen=True, eq=False)
+class Pose:
+    """A person in one frame."""
+
+    frame: int
+    """Counted from the first frame in use."""
+    vertices: Tensor = field(repr=False)
+    """[V, 3], in the world."""
+    rotation: Tensor
+    translation: Tensor
+
+    @cached_property
+    def box(self) -> Tensor:
+        return padded_bounds(self.vertices)
+
+    def to_body(self, points: Tensor) -> Tensor:
+        with torch.autocast(points.device.type, enabled=False):
+            return (points - self.translation.to(points)) @ self.rotation.to(points)
+
+    # By value, so that a pose that comes back from a loader process finds its cached lattice.
+    def __hash__(self) -> int:
+        return hash(self.frame)
+
+    def __eq__(self, other: object) -> bool:
+        names = ("vertices", "rotation", "translation")
+        return isinstance(other, Pose) and all(torch.equal(getattr(self, name), getattr(other, name)) for name in names)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    name: str
+    image: Path
+    camera: Camera
+    """For the image as stored."""
+    mask: Path | None = None
+    """Black marks what to ignore in a scene, and the background of a person."""
+    pose: Pose | None = None
+
+
+@dataclass(frozen=True)
+class SceneLayout:
+    splits: dict[str, list[View]]
+    background: str = "black"
+    box: list[list[float]] | None = None
+    near: float | None = None
+    depths: tuple[float, float] | None = None
+    """Of the nearest thing that any camera sees, and of a typical one, where the data says."""
+    format: str = "auto"
+
+
+def with_validation(splits: dict[str, list[View]], config: RenderDataConfig) -> dict[str, list[View]]:
+    if splits.get("val") and config.holdout_every != RenderDataConfig.model_fields["holdout_every"].default:
+        problem = f"data.holdout_every is {config.holdout_every}, but the data names its validation views"
+        raise InputError(f"{problem}; remove it.")
+    if splits.get("val"):
+        return splits
+    views, every = splits.get("train", []), config.holdout_every
+    return splits | {"train": [view for number, view in enumerate(views) if number % every], "val": views[::every]}
+
+
+def pick_views(layout: SceneLayout, split: str, config: RenderDataConfig) -> list[View]:
+    if split == "all":
+        return [view for views in layout.splits.values() for view in views]
+    if split == "test" and not layout.splits.get("test"):
+        log.warning("The data has no test views, so these are the held-out views that picked the best weights.")
+        split = "val"
+    if not layout.splits.get(split):
+        raise InputError(f"{config.root} has no {split} views with images; add some, or check the listed paths.")
+    return layout.splits[split]
+
+
+def background_value(config: RenderDataConfig) -> float:
+    return 1.0 if config.background == "white" else 0.0
+
+
+def scaled_camera(view: View, config: RenderDataConfig) -> Camera:
+    return replace(view.camera, lens=view.camera.lens.scaled(config.scale))

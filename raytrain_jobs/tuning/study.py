@@ -1,0 +1,213 @@
+"""The driver's side of a search: it starts or continues one, hands out trials, and records their results."""
+
+import io
+import json
+import logging
+import time
+from collections.abc import Callable, Mapping
+from threading import Event
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.loading import set_value
+from raytrain_jobs.config.section import flatten, seconds
+from raytrain_jobs.config.text_files import dump_yaml
+from raytrain_jobs.console.text import printable
+from raytrain_jobs.engine.run_setup import require_first_weights, resolve_job, sample_names
+from raytrain_jobs.engine.sampling import check_worker_count
+from raytrain_jobs.engine.task import TaskParts
+from raytrain_jobs.errors import InputError, RunError
+from raytrain_jobs.run_files import BEST_JOB_FILE, TRIALS, TRIALS_TABLE
+from raytrain_jobs.storage import records, stored
+from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes
+from raytrain_jobs.tasks import build_task
+from raytrain_jobs.tuning.space import Proposer, with_params
+
+log = logging.getLogger(__name__)
+
+_MAY_CHANGE = ("name", "data.root", "tune.trials", "tune.time_budget", "tune.concurrency")
+# What a task makes of its data does not depend on these, so a search over them resolves the job once.
+_APART_FROM_THE_DATA = ("optimizer", "schedule", "train", "seed", "data.augment.")
+_RECORD_SECONDS = 30
+
+
+def search_folder(job: Job) -> RunFolder:
+    """A job that was trained before it is searched keeps its run."""
+    storage = RunFolder.at(job.run.storage)
+    is_taken = storage.child(job.name).is_run or storage.child(f"{job.name}-search").is_search
+    return storage.child(f"{job.name}-search" if is_taken else job.name)
+
+
+def new_search(task: TaskParts) -> records.Search:
+    config, headline = task.job.tune, task.training.headline
+    metric = config.metric or headline.name
+    own_mode = "max" if headline.higher_is_better else "min"
+    if metric == headline.name and config.mode not in (None, own_mode):
+        raise InputError(f"tune.mode is {config.mode}, but the best {metric} is the {own_mode}; remove it.")
+    mode = config.mode or (own_mode if metric == headline.name else "min" if metric.endswith("loss") else None)
+    if mode is None:
+        raise InputError(f"tune.metric is {metric}, so tune.mode must say whether its min or its max is best.")
+    return records.Search.model_validate({"task": task.job.task, "metric": metric, "mode": mode})
+
+
+def open_search(task: TaskParts, as_written: Job, folder: RunFolder, fresh: bool) -> records.Search:
+    if (folder.is_file("") or folder.list()) and not folder.is_search:
+        raise InputError(f"{folder.location} exists and is not a search; choose another name or run.storage.")
+    search = records.read_search(folder) if folder.is_search and not fresh else None
+    if search:
+        before = stored.stored_values(folder)
+        if search.task == as_written.task:  # then keys that a later release adds get their defaults
+            before = stored.read_stored_job(folder, type(as_written)).model_dump()
+        changes = stored.differences(flatten(before), flatten(as_written.model_dump()), _MAY_CHANGE)
+        changes += stored.sample_changes(folder, sample_names(task))
+        changes += stored.label_changes(folder, task.data.label_checksums())  # trials on other labels would not compare
+        has_scores = any(trial.curve for trial in search.trials)
+        if changes and has_scores:
+            raise stored.refusal(folder, changes, "search")
+        # So that mending a job whose trials all failed just works.
+        if changes or not (has_scores or any(one.state == "running" or one.is_retryable for one in search.trials)):
+            search = None
+    if search is None:
+        if folder.list():
+            require_first_weights(as_written)
+        stored.set_aside(folder, as_written)
+        search = new_search(task)
+    search.state = "running"
+    records.write_search(folder, search)
+    stored.write_job(folder, as_written)
+    stored.write_samples(folder, sample_names(task), task.data.label_checksums())
+    return search
+
+
+class Study:
+    """`values` are the job file's. `task` is resolved, and `as_written` is its job from before."""
+
+    def __init__(
+        self, values: Mapping[str, Any], as_written: Job, task: TaskParts, folder: RunFolder, fresh: bool, lost: Event
+    ) -> None:
+        search = open_search(task, as_written, folder, fresh)
+        self.job, self.folder, self.search, self.proposer = as_written, folder, search, Proposer(as_written)
+        self.show: Callable[[records.Trial], None] = lambda trial: None
+        self.taken_over = lost
+        self._values, self._task = values, task
+        for trial in (trial for trial in search.trials if trial.is_retryable):
+            trial.state, trial.error, trial.is_retryable = "running", None, False
+        self._waiting = [trial for trial in search.trials if trial.state == "running"]
+        self._began = time.monotonic() - search.seconds
+        self._fatal: InputError | None = None
+
+    @property
+    def trials_left(self) -> int:
+        return len(self._waiting) + max(0, self.proposer.count - len(self.search.trials))
+
+    @property
+    def is_out_of_time(self) -> bool:
+        budget = self.job.tune.time_budget
+        return budget is not None and time.monotonic() - self._began >= seconds(budget)
+
+    def values_of(self, trial: records.Trial) -> dict[str, Any]:
+        """Its job, unresolved."""
+        return with_params(self._values, {} if trial is self.search.trials[0] else trial.params)
+
+    def next_trial(self, placement: dict[str, Any]) -> dict[str, Any] | None:
+        """What a trial's process needs. Values that make no valid job are a failed trial that never runs."""
+        while self.trials_left:
+            if self._waiting:
+                trial = self._waiting.pop(0)
+            else:
+                name = f"trial-{len(self.search.trials):03d}"
+                trial = records.Trial(name=name, params=self.proposer.propose(self.search))
+                self.search.trials.append(trial)
+            try:
+                job = self._resolved(trial)
+                check_worker_count(job, placement["workers"])
+            except InputError as error:
+                self.conclude(trial.name, "failed", str(error))
+                continue
+            place = {"name": trial.name, "run.storage": str(self.folder.child(TRIALS).location)}
+            job = job.with_values(place | {f"run.{key}": value for key, value in placement.items()})
+            self.record()
+            return {"name": trial.name, "job": json.dumps(job.model_dump()), "metric": self.search.metric}
+        return None
+
+    def _resolved(self, trial: records.Trial) -> Job:
+        values = self.values_of(trial)
+        if all(key.startswith(_APART_FROM_THE_DATA) for key in trial.params):
+            resolved = flatten(self._task.job.model_dump())
+            settled = {key: resolved[key] for key in self._task.keys_from_data}
+            return build_task(with_params(values, settled)).job
+        return resolve_job(build_task(values)).job  # which finds the scan of the files in the cache
+
+    def observe(self, name: str, report: Mapping[str, Any]) -> records.Trial:
+        trial = self._trial(name)
+        if report.get("is_heartbeat"):
+            return trial
+        trial.curve = [(step, score) for step, score in json.loads(report["curve"])]
+        trial.total_steps = report["total_steps"]
+        if report.get("fatal"):
+            self._fatal = InputError(report["fatal"])
+        self.conclude(name, report["state"], report.get("error"), report.get("is_retryable", False))
+        return trial
+
+    def conclude(self, name: str, state: records.State, error: str | None = None, is_retryable: bool = False) -> None:
+        trial = self._trial(name)
+        if trial.state == "running":
+            trial.state, trial.error, trial.is_retryable = state, error and printable(error), is_retryable
+            self.record()
+            self.show(trial)
+
+    def should_end(self) -> bool:
+        if time.monotonic() - self._began - self.search.seconds > _RECORD_SECONDS:
+            self.record()
+        return bool(self._fatal) or self.is_out_of_time or self.taken_over.is_set()
+
+    def raise_fatal(self) -> None:
+        if self.taken_over.is_set():
+            raise RunError("Another driver has taken this search over.")
+        if self._fatal:
+            raise self._fatal
+
+    def record(self) -> None:
+        self.search.seconds = round(time.monotonic() - self._began, 1)
+        if not self.taken_over.is_set():
+            records.write_search(self.folder, self.search)
+
+    def _trial(self, name: str) -> records.Trial:
+        return next(trial for trial in self.search.trials if trial.name == name)
+
+
+def write_results(study: Study) -> None:
+    folder, search = study.folder, study.search
+    for run in (records.trial_folder(folder, trial) for trial in search.trials):
+        if run.is_run and records.read_status(run).state == "running":  # Tune ends a trial without warning
+            records.record_state(run, "stopped")
+    rows = [search.row(trial) | {"score": search.score(trial), "error": trial.error} for trial in search.trials]
+    table = pa.table({name: _column([row[name] for row in rows]) for name in rows[0]} if rows else {})
+    pq.write_table(table, content := io.BytesIO())
+    folder.write(TRIALS_TABLE, content.getvalue())
+    if best := search.best:
+        heading = printable(f"# {best.name} of this search: {search.metric!r} {search.score(best):.6g}")
+        folder.write(BEST_JOB_FILE, f"{heading}\n{dump_yaml(_best_job(study, best))}".encode())
+
+
+def _column(values: list[object]) -> pa.Array:
+    """A parameter whose choices are of mixed types is stored as JSON."""
+    kinds = {type(value) for value in values if value is not None}
+    is_plain = kinds <= {int, float} or kinds in ({str}, {bool})
+    return pa.array(values if is_plain else map(json.dumps, values))
+
+
+def _best_job(study: Study, best: records.Trial) -> dict[str, Any]:
+    """The job as written with the best values. The threads and the precision decide the last bits."""
+    values, job = study.values_of(best), study.job
+    trained = flatten(stored.stored_values(records.trial_folder(study.folder, best)))
+    pinned = {key: trained.get(key) for key in ("data.root", "model.init_from", "train.precision", "run.cpus")}
+    placed = {"run.storage": job.run.storage, "run.workers": job.run.worker_range[0]}
+    set_value(values, "name", f"{cut_to_bytes(job.name, 190)}-best")
+    for key, value in (pinned | placed).items():
+        if value is not None:
+            set_value(values, key, value)
+    return values

@@ -1,1 +1,0 @@
-"""What tasks share: images, backbones, norm layers and tiled inference."""

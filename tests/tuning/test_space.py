@@ -1,0 +1,66 @@
+import pytest
+
+import raytrain_jobs
+from raytrain_jobs import InputError
+from raytrain_jobs.storage.records import Search, Trial
+from raytrain_jobs.tasks import build_task
+from raytrain_jobs.tuning.space import Proposer
+
+
+@pytest.mark.parametrize(
+    ("tune", "sentence"),
+    [
+        ({}, "tune.space is missing"),
+        ({"space": {"optimizer.lrr": {"uniform": [0.1, 1]}}}, "did you mean optimizer.lr"),
+        (
+            {"space": {"optimizer.lr": {"uniform": [-1, 1]}}},
+            r"tune.space.optimizer.lr can be -1.0, but then: .*greater than 0",
+        ),
+        ({"space": {"optimizer.lr": {"loguniform": [0.1, 1]}}}, "did you mean tune.space.optimizer.lr.log_uniform"),
+        ({"space": {"optimizer.lr": {"log_uniform": [1, 0.1]}}}, r"a pair \[lowest, highest\]"),
+        ({"space": {"optimizer.lr": {"grid": [1], "choice": [2]}}}, "exactly one of"),
+        ({"space": {"train.steps": {"uniform": [10, 20]}}}, "must be a whole number"),
+        ({"space": {"run.workers": {"grid": [1, 2]}}}, "cannot be searched"),
+        ({"space": {"seed": {"grid": [1, 2]}}, "trials": 2}, "the grid and the job as written make 3"),
+        ({"space": {"seed": {"grid": [1, 2]}}, "search": "optuna"}, "which Optuna does not take"),
+        ({"space": {"seed": {"grid": [1, 2]}}, "metric": "mae"}, "tune.mode must say"),
+        ({"space": {"seed": {"grid": [1, 2]}}, "scheduler": "none", "grace": 2}, "tune.grace is 2, but has no effect"),
+    ],
+)
+def test_a_bad_space_is_refused_before_anything_starts(toy_job, tmp_path, tune, sentence):
+    with pytest.raises(InputError, match=sentence):
+        raytrain_jobs.tune(toy_job | {"tune": tune})
+    assert not (tmp_path / "runs").exists()
+
+
+def proposals(job, tune, score=lambda params: 0.0):
+    proposer, search = Proposer(build_task(job | {"tune": tune}).job), Search(task="toy", metric="mse", mode="min")
+    for _ in range(proposer.count):
+        params = proposer.propose(search)
+        search.trials.append(Trial(name="", params=params, state="finished", curve=[(1, score(params))]))
+    return [trial.params for trial in search.trials]
+
+
+def test_a_grid_tries_each_point_once_starting_with_the_job_as_written(toy_job):
+    tried = proposals(toy_job, {"space": {"seed": {"grid": [1, 0]}, "model.dropout": {"grid": [0.2, 0.5]}}})
+    assert [tuple(params.values()) for params in tried] == [(0, 0.2), (1, 0.2), (1, 0.5), (0, 0.5)]
+
+
+def test_draws_cover_their_ranges(toy_job):
+    space = {
+        "optimizer.lr": {"log_uniform": [1e-4, 1]},
+        "model.dropout": {"uniform": [0, 0.5]},
+        "seed": {"integer": [1, 3]},
+    }
+    rates, dropouts, seeds = zip(
+        *(params.values() for params in proposals(toy_job, {"space": space, "trials": 401})[1:]), strict=True
+    )
+    assert sum(rate < 0.01 for rate in rates) == pytest.approx(200, abs=35)
+    assert sum(dropouts) / 400 == pytest.approx(0.25, abs=0.03)
+    assert set(seeds) == {1, 2, 3}
+
+
+def test_optuna_closes_in_on_the_best_value(toy_job):
+    tune = {"search": "optuna", "trials": 60, "space": {"model.dropout": {"uniform": [0, 0.9]}}}
+    late = proposals(toy_job, tune, lambda params: abs(params["model.dropout"] - 0.7))[-30:]
+    assert sum(abs(params["model.dropout"] - 0.7) < 0.1 for params in late) >= 13  # chance gives 7
