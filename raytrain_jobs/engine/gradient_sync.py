@@ -68,7 +68,7 @@ class DdpSync(GradientSync):
 class OrderedSync(GradientSync):
     """Adds in micro-batch order, so that the bits do not depend on who ran which micro-batch.
 
-    Each worker owns a slice of the flat gradient: all-to-all, add in order, all-gather.
+    Each worker owns a slice of the flat gradient: all-to-all, add in order, broadcast.
     """
 
     def __init__(self, module: nn.Module, parameters: list[nn.Parameter], worker: Worker, micro_batches: int):
@@ -118,8 +118,10 @@ class OrderedSync(GradientSync):
         outgoing = slices[0] if len(slices) == 1 else torch.stack(slices, dim=1).flatten(0, 1)
         incoming = self._buffer("incoming", sum(self._row_counts) * outgoing.shape[1]).view(-1, outgoing.shape[1])
         dist.all_to_all_single(incoming, outgoing, self._row_counts, [len(slices)] * workers)
-        own_slice = incoming[0]
-        for row in incoming[1:]:
-            own_slice += row
-        dist.all_gather(list(total.view(workers, -1)), own_slice)
+        sums = total.view(workers, -1)
+        own_sum = torch.add(incoming[0], incoming[1], out=sums[self._worker.rank])
+        for row in incoming[2:]:
+            own_sum += row
+        for rank, part in enumerate(sums):  # in place: Gloo's all-gather copies, and takes over twice as long
+            dist.broadcast(part, rank)
         return total
