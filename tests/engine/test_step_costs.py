@@ -80,8 +80,9 @@ def count_on_a_rank(values, rank, world_size, store):
 
 @pytest.mark.parametrize(
     ("exact", "collectives"),
-    # DDP's two buckets and its map of used parameters; the small vector. In exact mode it goes with the gradient.
-    [(False, {"c10d::allreduce_": 4}), (True, {"c10d::alltoall_base_": 1, "c10d::allgather_": 1})],
+    # DDP's two buckets and its map of used parameters; the small vector. In exact mode it goes with the gradient,
+    # and each worker broadcasts its slice of the sum.
+    [(False, {"c10d::allreduce_": 4}), (True, {"c10d::alltoall_base_": 1, "c10d::broadcast_": 2})],
 )
 def test_a_step_all_reduces_one_gradient_and_one_small_vector(train_on, tiny_job, tmp_path, exact, collectives):
     train_on(2, tiny_job("segmentation"), "train.steps=3", f"train.exact={exact}", main=count_on_a_rank)
