@@ -69,7 +69,9 @@ def test_contenders_take_turns_in_alternating_order(tmp_path):
 @pytest.mark.slow
 def test_the_loop_comparisons_need_no_ray(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
-    command = [sys.executable, "-m", "benchmarks", "--json", "--repeats", "1", "--only", "transport", "loops"]
+    # At their real size the races outlast the time limit on an older CPU.
+    small = "from benchmarks import __main__, jobs, turns; jobs.BATCH, turns._ROUNDS_A_REPEAT = 2, 1; __main__.main()"
+    command = [sys.executable, "-c", small, "--json", "--repeats", "1", "--only", "transport", "loops"]
     output = subprocess.check_output(command, env=clean_environment(PYTHONPATH=f"{tmp_path}:{REPOSITORY}"))
     results = {result["name"]: result for result in json.loads(output)["results"]}
     assert all({"value", "target", "met"} <= result.keys() for result in results.values())
