@@ -1,5 +1,6 @@
 """The place where the loop runs: all that it sees of a runtime, and the device, precision, threads and kernels."""
 
+import inspect
 import os
 import platform
 import resource
@@ -24,6 +25,11 @@ from raytrain_jobs.version import __version__
 
 T = TypeVar("T")
 AUTOCAST_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_BUFFER_SYNC: dict[str, Any] = (  # torch 2.13 renamed it
+    {"forward_sync_buffers": False}
+    if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    else {"broadcast_buffers": False}
+)
 
 
 class Worker(ABC):
@@ -61,7 +67,7 @@ class Worker(ABC):
         self.mark(None)
         # Finding unused parameters also keeps the buckets fixed, so a resumed run adds in the same order.
         return DistributedDataParallel(
-            module, forward_sync_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
+            module, find_unused_parameters=True, gradient_as_bucket_view=True, **_NO_BUFFER_SYNC
         )
 
     def gather(self, value: T) -> list[T]:
@@ -93,7 +99,8 @@ def native_precision(device: torch.device) -> str:
     """The fastest precision that the hardware runs without emulation."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+    processor = Path("/proc/cpuinfo")  # older torch has no public way to ask
+    return "bf16" if processor.exists() and "avx512_bf16" in processor.read_text() else "fp32"
 
 
 def peak_memory_bytes(device: torch.device) -> int:
