@@ -296,6 +296,8 @@ class RunSection(Section):
     """Restarts after a lost worker or node."""
     timeout: Duration = "30m"
     """How long to wait for machines, for an object store, or for a worker that makes no progress."""
+    profile: bool | CountRange = False
+    """Write a torch.profiler trace into the run folder: of the steps [first, last], or a few after the warm-up."""
     log_every: Count = 20
     """Steps between rows of the training history."""
     previews: Whole | list[Text] = 4
