@@ -4,7 +4,10 @@ INSTALLED := .venv/.installed
 # The tests on Ray are one group, so one cluster runs at a time, and the other tests fill its waits.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: install demo test test-slow format bench docs
+# Keeps another version of Ray off the network, where that tool and the right to use it are at hand.
+LOOPBACK := $(if $(filter 0,$(shell id -u)),$(wildcard $(or $(RAYTRAIN_JOBS_SHARED),../shared)/loopback))
+
+.PHONY: install demo test test-slow test-floors test-oldest-ray format bench docs
 
 install: $(INSTALLED)
 
@@ -26,6 +29,26 @@ test: $(INSTALLED)
 # More faults on real Ray, and the benchmarks' own tests.
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow
+
+# All tests but the slow ones, with the lowest version of each dependency. It takes another 7 GB.
+test-floors: .venv-floors/.installed
+	$(LOOPBACK) .venv-floors/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow' $(ARGS)
+
+.venv-floors/.installed: pyproject.toml
+	test -x .venv-floors/bin/python || $(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/python .ci/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt --editable '.[dev]'
+	touch $@
+
+# Two workers train, are killed and continue on the oldest Ray. All else is borrowed from .venv.
+test-oldest-ray: .oldest-ray/.installed
+	$(LOOPBACK) .oldest-ray/bin/python -m pytest tests/runtime/test_on_ray.py -k killed_workers_restart
+
+.oldest-ray/.installed: $(INSTALLED)
+	$(BIN)/python -m venv --clear .oldest-ray
+	.oldest-ray/bin/python -m pip install --quiet --no-deps $$($(BIN)/python .ci/floors.py | grep '^ray==')
+	realpath .venv/lib/python*/site-packages > $$(echo .oldest-ray/lib/python*/site-packages)/borrowed.pth
+	touch $@
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only --quiet .

@@ -17,7 +17,7 @@ from benchmarks.measure import RATE, Result, Setting, interleave, ratio, summary
 _BARE = """
 import json, ray, sys, torch
 from raytrain_jobs.runtime.ray_cluster import environment, private_settings
-from raytrain_jobs.runtime.ray_driver import torch_config
+from raytrain_jobs.runtime.ray_backend import torch_config
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from benchmarks.baselines import bare_ddp

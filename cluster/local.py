@@ -2,9 +2,11 @@
 
 export RAY_AUTH_TOKEN=$(openssl rand -hex 32)
 python cluster/local.py --nodes 2 --cpus 1
+python cluster/local.py --node '{}' --node '{"labels": {"pool": "fast"}, "resources": {"licence": 1}}'
 """
 
 import argparse
+import json
 import os
 import signal
 import sys
@@ -28,7 +30,9 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=2, help="with the head")
     parser.add_argument("--cpus", type=int, default=1, help="of each node")
     parser.add_argument("--port", type=int, default=8265, help="of the dashboard and job server")
+    parser.add_argument("--node", type=json.loads, action="append", default=[], help="a node's options, head first")
     arguments = parser.parse_args()
+    own = arguments.node + [{}] * (arguments.nodes - len(arguments.node))
     if not os.environ.get("RAY_AUTH_TOKEN"):
         parser.error("set RAY_AUTH_TOKEN first, here and where you submit")
     with tempfile.TemporaryDirectory() as home:
@@ -42,11 +46,11 @@ def main() -> None:
         from ray.cluster_utils import Cluster  # Ray reads those settings as it is imported
 
         node = {"num_cpus": arguments.cpus, "num_gpus": 0, "dashboard_agent_listen_port": 0}
-        cluster = Cluster(initialize_head=True, head_node_args=node | {"dashboard_port": arguments.port})
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"dashboard_port": arguments.port} | own[0])
         try:
-            for number in range(1, arguments.nodes):
+            for number, options in enumerate(own[1:], start=1):
                 # In one folder, a node that unpacks a job would delete it under the others.
-                cluster.add_node(**node, runtime_env_dir_name=f"runtime_resources_{number}")
+                cluster.add_node(**node | options, runtime_env_dir_name=f"runtime_resources_{number}")
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             print(
                 f"Ready: --address http://127.0.0.1:{arguments.port} for submit, or run.address={cluster.address}",

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.preparing import check, init
     from raytrain_jobs.commands.runs import report, runs
     from raytrain_jobs.commands.submit import submit
+    from raytrain_jobs.commands.submitted import fetch, logs, status, stop
     from raytrain_jobs.commands.trained_models import eval, export, load, predict
     from raytrain_jobs.commands.training import demo, drill, train
     from raytrain_jobs.commands.tune import tune
 
 __all__ = ["InputError", "RunError", "RunStopped", "__version__", "load"]
 __all__ += ["check", "demo", "drill", "eval", "export", "init", "predict", "report", "runs", "submit", "train", "tune"]
+__all__ += ["fetch", "logs", "status", "stop"]
 
 _MODULES = {
     "preparing": ("init", "check"),
@@ -26,6 +28,7 @@ _MODULES = {
     "trained_models": ("eval", "predict", "export", "load"),
     "runs": ("runs", "report"),
     "submit": ("submit",),
+    "submitted": ("status", "logs", "stop", "fetch"),
     "tune": ("tune",),
 }
 

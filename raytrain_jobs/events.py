@@ -49,6 +49,11 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Queued(Notice):
+    """The cluster has no room for the workers yet. The text says what they need."""
+
+
+@dataclass(frozen=True)
 class Waiting:
     """Nothing new. It lets the watcher end the run between other events."""
 

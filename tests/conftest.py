@@ -28,10 +28,8 @@ def _shared_ray(_own_cache):
     from raytrain_jobs.runtime.process import environment
     from raytrain_jobs.runtime.ray_cluster import local_ray
 
-    with (
-        environment({"PYTHONPATH": str(REPOSITORY), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}),
-        local_ray(cpus=3),
-    ):
+    quick = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1", "RAY_TRAIN_ENABLE_STATE_TRACKING": "0"}
+    with environment({"PYTHONPATH": str(REPOSITORY)} | quick), local_ray(cpus=3):
         yield
 
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, ClassVar
 
+import pyarrow.fs
 import torch
 import torch.distributed as dist
 from pydantic import Field
@@ -81,13 +82,11 @@ def happened(job):
 
 
 def _die_in_next_upload():
-    from ray.train.v2._internal.execution import storage
-
     def upload_a_part(source, destination, **options):
         Path(destination, "state.safetensors").write_bytes(Path(source, "state.safetensors").read_bytes()[:100])
         os.kill(os.getpid(), signal.SIGKILL)
 
-    storage._pyarrow_fs_copy_files = upload_a_part
+    pyarrow.fs.copy_files = upload_a_part
 
 
 class ToyTask(Task):

@@ -13,3 +13,4 @@ model:
 optimizer: {name: adam, lr: 1.0e-4, weight_decay: 1.0e-4}
 schedule: {name: cosine_restarts, unit: epoch, warmup: 50, warmup_lr: 1.0e-6, period: 5, min_lr: 1.0e-7}
 train: {epochs: 2600, batch_size: 8, micro_batch_size: 8}
+run: {workers: auto}

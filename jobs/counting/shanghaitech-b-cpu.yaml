@@ -12,4 +12,4 @@ optimizer: {name: adamw, lr: 0.001, weight_decay: 0.01}
 schedule: {name: cosine, warmup: 40}
 # It validates only at the end: a few images are too noisy to pick among earlier weights.
 train: {steps: 1000, batch_size: 8, micro_batch_size: 4, validate_every: 1000, ema: 0.99}
-run: {workers: 2}
+run: {workers: auto}

@@ -5,6 +5,7 @@ data: {root: data/photos, size: 224}
 model: {backbone: resnet18}
 optimizer: {name: adamw, lr: 0.001}
 train: {epochs: 10, batch_size: 32, micro_batch_size: 16}
+run: {workers: auto}
 tune:
   trials: 6
   space:

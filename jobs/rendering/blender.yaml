@@ -7,3 +7,4 @@ model: {name: nerf, width: 256, depth: 8, samples: 64, fine_samples: 128}
 optimizer: {name: adam, lr: 5.0e-4}
 schedule: {name: exponential, unit: epoch, every: 1000, gamma: 0.1}
 train: {epochs: 400, steps_per_epoch: 500, batch_size: 1024, clip_value: 40, validate_every: 50000}
+run: {workers: auto}

@@ -24,4 +24,4 @@ loss: {distortion: 0.1}
 optimizer: {name: adam, lr: 0.005, group_lr: {codes: 0.03}}
 schedule: {name: exponential, unit: step, every: null, gamma: 0.05}
 train: {steps: 2600, batch_size: 1536, micro_batch_size: 768, validate_every: 2600}
-run: {workers: 2}
+run: {workers: auto}

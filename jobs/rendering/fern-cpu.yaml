@@ -8,4 +8,4 @@ data:
 model: {name: grid, resolution: 32, growth: [[200, 64], [400, 110]]}
 loss: {distortion: 0.01}
 train: {steps: 700, batch_size: 4096, micro_batch_size: 2048, validate_every: 700}
-run: {workers: 2}
+run: {workers: auto}

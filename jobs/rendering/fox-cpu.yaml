@@ -9,4 +9,4 @@ data:
 model: {name: grid, resolution: 32, growth: [[300, 64], [600, 110], [1000, 180]]}
 loss: {distortion: 0.03}
 train: {steps: 1800, batch_size: 4096, micro_batch_size: 2048, validate_every: 600}
-run: {workers: 2}
+run: {workers: auto}

@@ -13,3 +13,4 @@ model: {name: neural_body, voxel_size: 0.005, widths: [16, 32, 64, 128, 128], he
 optimizer: {name: adam, lr: 5.0e-4}
 schedule: {name: exponential, unit: epoch, every: 1000, gamma: 0.1}
 train: {epochs: 400, steps_per_epoch: 500, batch_size: 1024, clip_value: 40, validate_every: 10000}
+run: {workers: auto}

@@ -13,4 +13,4 @@ loss: {dice: 0.5}
 optimizer: {name: adamw, lr: 0.002, group_lr: {body: 0.001}, weight_decay: 0.01}
 schedule: {name: poly, warmup: 50}
 train: {steps: 900, batch_size: 8, micro_batch_size: 4, validate_every: 300}
-run: {workers: 2}
+run: {workers: auto}

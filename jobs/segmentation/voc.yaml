@@ -13,4 +13,4 @@ loss: {reduction: mean}
 optimizer: {name: sgd, lr: 0.007, weight_decay: 1.0e-4}
 schedule: {name: poly}
 train: {epochs: 30, batch_size: 8, micro_batch_size: 4}
-run: {workers: 2}
+run: {workers: auto}

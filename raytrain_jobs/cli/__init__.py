@@ -40,9 +40,11 @@ def _run(arguments: list[str]) -> None:
     if options.get("orbit") and len(given) > 1 and "=" in given[1] and not Path(given[1]).exists():
         given.insert(1, None)  # an orbit needs no input, so this is an override
     as_json = options.pop("json", False)
-    with redirect_stdout(sys.stderr):
+    is_streamed = name == "logs" and options.get("follow") and not as_json  # the log is the result
+    with redirect_stdout(sys.stdout if is_streamed else sys.stderr):
         result = getattr(raytrain_jobs, name)(*given, **options)
-    print_result(name, result, as_json)
+    if not is_streamed:
+        print_result(name, result, as_json)
     if name == "check" and result.faults:
         sys.exit(InputError.exit_code)
     if name == "drill" and not result.identical:

@@ -15,6 +15,10 @@ Fresh = Annotated[bool, Parameter(help="Set an existing run or search of this na
 TakeOver = Annotated[bool, Parameter(help="On object storage, take it from a driver that is still alive.")]
 Which = Annotated[str, Parameter(help="best or last.")]
 Refuse = Annotated[bool, Parameter(help="Refuse weights whose job names Python code, instead of importing it.")]
+Submitted = Annotated[str, Parameter(help="The name of a submitted run, or the id that submit gave.")]
+Address = Annotated[
+    str | None, Parameter(help="The head's dashboard, such as http://head:8265; by default RAY_ADDRESS.")
+]
 Json = Annotated[bool, Parameter(help="Print the result as one JSON object.")]
 
 
@@ -137,7 +141,7 @@ def submit(
     job: Job,
     /,
     *overrides: str,
-    address: str | None = None,
+    address: Address = None,
     runtime_env: str | None = None,
     tune: bool = False,
     detach: bool = False,
@@ -150,11 +154,35 @@ def submit(
 
     Args:
         overrides: Changes to the job, as key=value: run.storage=s3://bucket/runs.
-        address: The head's dashboard, such as http://head:8265; by default RAY_ADDRESS.
         runtime_env: A YAML file of additions to Ray's runtime environment, such as pip packages.
         tune: Search the job's tune section instead of training it.
         detach: Return once the job is submitted.
         dry_run: Only show what would be sent.
+    """
+
+
+def status(run: Submitted, /, *, address: Address = None, json: Json = False) -> None:
+    """Show the state, step, score and time left of a submitted run."""
+
+
+def logs(run: Submitted, /, *, address: Address = None, follow: bool = False, json: Json = False) -> None:
+    """Print the log of a submitted run.
+
+    Args:
+        follow: Go on printing until the job ends.
+    """
+
+
+def stop(run: Submitted, /, *, address: Address = None, json: Json = False) -> None:
+    """Have a submitted run save and stop, and wait for that. Submitting it again continues it."""
+
+
+def fetch(run: str, /, *, address: Address = None, out: str | None = None, json: Json = False) -> None:
+    """Copy a submitted run's weights, report and history to this machine.
+
+    Args:
+        run: The name of a submitted run, the id that submit gave, or the run's s3:// or gs:// URI.
+        out: The folder to write; by default fetched/NAME.
     """
 
 
@@ -175,5 +203,6 @@ def report(*runs: str, out: str = "report.html", json: Json = False) -> None:
     """
 
 
-for place, command in enumerate([demo, init, check, train, drill, eval, predict, export, tune, submit, runs, report]):
+_ON_THIS_MACHINE = (demo, init, check, train, drill, eval, predict, export, tune)
+for place, command in enumerate([*_ON_THIS_MACHINE, submit, status, logs, stop, fetch, runs, report]):
     app.command(sort_key=place)(command)  # type: ignore[type-var]

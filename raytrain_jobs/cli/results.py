@@ -7,6 +7,7 @@ import shlex
 import sys
 import traceback
 from dataclasses import asdict
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.preparing import CheckResult, InitResult
     from raytrain_jobs.commands.runs import ReportResult, RunsResult
     from raytrain_jobs.commands.submit import SubmitResult
+    from raytrain_jobs.commands.submitted import FetchResult, LogsResult, StatusResult
     from raytrain_jobs.commands.trained_models import EvalResult, ExportResult, PredictResult
     from raytrain_jobs.commands.training import DemoResult, DrillResult, TrainResult
     from raytrain_jobs.commands.tune import TuneResult
@@ -140,8 +142,39 @@ def _describe_submit(console: Console, result: "SubmitResult") -> None:
         sent = {"address": result.address, "entrypoint": result.entrypoint, "runtime_env": result.runtime_env}
         console.print(dump_yaml(sent | {"files": files, "job.yaml": result.job}), end="")
     if result.status == "SUBMITTED":
-        console.print("\n".join(result.commands.values()))
+        for verb in ("status", "logs --follow", "stop", "fetch"):
+            console.print(f"raytrain-jobs {verb} {shlex.join([result.submission_id, '--address', result.address])}")
     console.print(f"Run folder: {result.run}")
+
+
+def _describe_status(console: Console, result: "StatusResult") -> None:
+    facts = [result.state]
+    if result.trials:
+        facts.append(f"{result.trials['ended']} of {result.trials['total']} trials ended")
+    elif result.step is not None:
+        facts.append(f"step {result.step} of {result.total_steps}")
+    if result.seconds_left is not None:
+        facts.append(f"{timedelta(seconds=round(result.seconds_left))} left")
+    if result.saved_step is not None and result.state != "finished":
+        facts.append(f"saved at step {result.saved_step}")
+    console.print(f"{result.name}: {', '.join(facts)}", style="bold")
+    scores = {"loss": result.loss, str(result.metric): result.score, f"best {result.metric}": result.best}
+    known = named_numbers({name: value for name, value in scores.items() if value is not None})
+    for line in filter(None, (known, result.waiting_for, result.error, result.run and f"Run folder: {result.run}")):
+        console.print(line)
+    console.print(f"Job: {result.submission_id}")
+
+
+_describe_stop = _describe_status
+
+
+def _describe_logs(console: Console, result: "LogsResult") -> None:
+    console.print(result.text, end="")
+
+
+def _describe_fetch(console: Console, result: "FetchResult") -> None:
+    console.print(f"Copied {len(result.files)} files of {result.run} into {result.out}")
+    console.print(f"Weights: {result.weights or 'none yet'}\nReport: {result.report}")
 
 
 def _describe_runs(console: Console, result: "RunsResult") -> None:

@@ -78,9 +78,9 @@ def init(
         for key, value in settled.items():
             if value != _DEFAULTS_LEFT_OUT.get(key, "auto"):
                 set_value(values, key, value)
-        set_value(values, "run.workers", flatten(values).get("run.workers", 1))
+        set_value(values, "run.workers", flatten(values).get("run.workers", "auto"))
         comments = {key: comment for key, (_, comment) in suggestions.items() if comment and key not in given}
-        comments["run.workers"] = "Ray workers; 0 trains in this process"
+        comments["run.workers"] = "one Ray worker a GPU, or else a core; 0 trains in this process"
         path.parent.mkdir(parents=True, exist_ok=True)
         text = _heading(path, found.assumptions) + dump_commented_yaml(values, comments)
         path.write_text(text, "utf-8", "backslashreplace")

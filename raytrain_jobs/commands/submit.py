@@ -1,22 +1,20 @@
-"""`submit`, with its code packaging: this package, the user's own modules and Ray's runtime environment."""
+"""`submit`: the job and the runtime environment that it sends, and its check of the cluster."""
 
-import ast
+import inspect
+import json
 import logging
 import os
 import re
 import shlex
-import shutil
-import sys
-import sysconfig
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import resolve_name
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from raytrain_jobs.commands.code_packaging import code_files, libraries_imported, working_directory
 from raytrain_jobs.commands.guard import command
+from raytrain_jobs.commands.submitted import NAME_KEY, cause_of_failure, follow_log, state_of
 from raytrain_jobs.commands.training import check_settings
 from raytrain_jobs.commands.tune import check_search
 from raytrain_jobs.config.job import Job
@@ -24,17 +22,24 @@ from raytrain_jobs.config.loading import JobSource, has_credentials, read_job, s
 from raytrain_jobs.config.own_code import import_own, references
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.config.text_files import MOST_BYTES, dump_yaml, parse_yaml, read_text
+from raytrain_jobs.console import status_lines
 from raytrain_jobs.console.progress import progress_console
-from raytrain_jobs.errors import InputError, RunError, RunStopped, explained
+from raytrain_jobs.errors import InputError, RunError, RunStopped, name_some
 from raytrain_jobs.run_files import JOB_FILE
+from raytrain_jobs.runtime import node_survey
+from raytrain_jobs.runtime.placement import Node, Placement
+from raytrain_jobs.runtime.ray_features import require_features
+from raytrain_jobs.runtime.requirements import Installed, Needs, install_command
 from raytrain_jobs.storage.folder import unique_stamp
 from raytrain_jobs.tasks import build_task
 
+if TYPE_CHECKING:
+    from raytrain_jobs.runtime.ray_jobs import Jobs
+
 log = logging.getLogger(__name__)
 
-_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "60"}  # Ray's own 3 seconds are too few to save in
+_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "60", status_lines.SWITCH: "1"}  # Ray's 3 seconds are too few to save in
 _VERBS = ("status", "logs", "stop")
-_PACKAGE = Path(__file__).parent.parent
 _SECRET_NAME = re.compile(
     r"(?i)secret|passw|credentials?$|(^|[_.])(token|(api|access|private|account)_?key(_id)?)$"
     r"|^env_vars\..*(_key|_pass|_pwd|_pat|connection_string)$"
@@ -88,13 +93,13 @@ def submit(
         fresh: Set an existing run of this name aside, and start again.
         take_over: On object storage, take the run from a driver that is still alive.
     """
-    from raytrain_jobs.runtime.ray_jobs import Jobs, check_runtime_env
+    from raytrain_jobs.runtime.ray_jobs import Jobs, check_runtime_env, job_server
 
     with progress_console() as console:
         values, checked = _checked_job(job, overrides, tune)
         additions = read_additions(Path(runtime_env).expanduser()) if runtime_env else {}
         check_runtime_env(additions)
-        url, files = _job_server(address, dry_run), code_files(values)
+        url, files = job_server(address, dry_run), code_files(values)
         # Overrides are written into the job file, so no text of the user's is ever part of a command.
         flags = [flag for flag, is_set in (("--fresh", fresh), ("--take-over", take_over)) if is_set]
         identity = f"{re.sub(r'[^A-Za-z0-9]+', '-', checked.name).strip('-')[:40] or 'job'}-{unique_stamp()}"
@@ -113,27 +118,51 @@ def submit(
         if dry_run:
             return result
         jobs = Jobs(url)
-        with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
-            Path(staging, JOB_FILE).write_text(dump_yaml(values), "utf-8")
-            for name, source in files.items():
-                Path(staging, name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, Path(staging, name))
-            jobs.submit(identity, result.entrypoint, result.runtime_env | {"working_dir": staging})
+        _check_cluster(jobs, checked, Needs.of(checked, tune, sorted(libraries_imported(files))), additions, tune)
+        with working_directory(files) as staging:
+            (staging / JOB_FILE).write_text(dump_yaml(values), "utf-8")
+            sent = result.runtime_env | {"working_dir": str(staging)}
+            jobs.submit(identity, result.entrypoint, sent, metadata={NAME_KEY: checked.name})
         log.info("Submitted %s to %s.", identity, url)
         if detach:
             return replace(result, status="SUBMITTED")
-        try:
-            ending = jobs.follow(identity, lambda text: console.print(text, end=""))
-        except KeyboardInterrupt:
-            raise RunStopped(f"No longer following; the job goes on. To stop it: {result.commands['stop']}") from None
-    if ending.status == "STOPPED" or ending.exit_code == RunStopped.exit_code:
+        ending = follow_log(jobs, identity, url, lambda text: console.print(text, end=""))
+    if (state := state_of(ending)) == "stopped":
         raise RunStopped("The job was stopped. Submitting it again continues the run.")
-    if ending.status != "SUCCEEDED":
-        ours = re.search(r"(?ms)^Error: (.*)", ending.message)
-        cause = ours[1] if ours else ending.message.partition("last available logs")[0][-600:]
+    if state == "failed":
         kind = InputError if ending.exit_code == InputError.exit_code else RunError
-        raise kind(f"The job failed on the cluster: {cause.strip()}")
+        raise kind(f"The job failed on the cluster: {cause_of_failure(ending)}")
     return replace(result, status=ending.status)
+
+
+def _check_cluster(jobs: "Jobs", job: Job, needs: Needs, additions: dict[str, Any], searches: bool) -> None:
+    """Of the node that drives the job, and of those that could hold a worker."""
+    if not searches:  # whose trials have a fixed size
+        require_features(job.run, jobs.ray_version)
+    log.info("Checking what the cluster's nodes have installed.")
+    question = {node_survey.QUESTION: json.dumps({"distributions": needs.distributions, "modules": needs.modules})}
+    environment = additions | {"env_vars": (additions.get("env_vars") or {}) | question}
+    with jobs.errand("check", shlex.join(["python", "-c", inspect.getsource(node_survey)]), environment) as errand:
+        ending, lines = jobs.wait(errand), jobs.log(errand).splitlines()
+    nodes = [json.loads(line.removeprefix(node_survey.MARK)) for line in lines if line.startswith(node_survey.MARK)]
+    if not nodes:
+        fix = "correct --runtime-env" if additions else "its nodes need a `python` that has Ray"
+        raise InputError(f"The cluster cannot start a job ({ending.message.strip()[-600:]}); {fix}.")
+    worker, places, wanted = Placement(job.run, use_gpu=job.run.gpu is True), dict[str, set[str]](), list[str]()
+    for node in nodes:
+        if node["is_driver"] or worker.room_on(Node(node["resources"], node["labels"])):
+            problems, requirements = needs.lacking(Installed(node["python"], node["versions"], node["modules"]))
+            wanted += requirements
+            for problem in problems:
+                places.setdefault(problem, set()).add(node["address"])
+    if places:
+        listed = "".join(f"\n  {problem} (on {name_some(sorted(where), 3)})" for problem, where in places.items())
+        fixes = [f"In the nodes' image, run: {install_command(wanted)}"] if wanted else []
+        if wanted and not any(problem.startswith(("Python ", "ray ")) for problem in places):
+            fixes.append("Or list those under `pip:` in a file, and give it as --runtime-env.")
+        else:
+            fixes.append("A job cannot bring its own Python or Ray; those are the cluster's.")
+        raise InputError(f"The cluster lacks what the job needs, and nothing was sent:{listed}\n" + "\n".join(fixes))
 
 
 def _checked_job(job: JobSource, overrides: tuple[str, ...], tune: bool) -> tuple[dict[str, Any], Job]:
@@ -163,69 +192,12 @@ def _run_location(job: Job) -> str:
     return f"{path.rstrip('/')}/{quote(job.name) if '://' in path else job.name}{mark}{options}"
 
 
-def _job_server(address: str | None, may_lack: bool) -> str:
-    given = (address or os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS") or "").rstrip("/")
-    if may_lack and not given:
-        return "http://HEAD:8265"
-    if has_credentials(given if "://" in given else f"http://{given}"):
-        raise InputError("--address holds credentials; give the token in RAY_AUTH_TOKEN.")
-    if not re.match(r"https?://\w|\S+:\d+$", given) or re.match(r"ray://|.*:6379$", given):
-        problem = f"is {given!r}" if given else "is missing"
-        fix = "give the head's dashboard, such as http://HEAD:8265, or set RAY_ADDRESS to it"
-        raise InputError(f"--address {problem}; {fix}.")
-    return given if "://" in given else f"http://{given}"
-
-
 def tracker_variables(trackers: Sequence[str]) -> dict[str, str]:
     """Where this shell says that the job's trackers are."""
     names = (name for tracker in trackers for name in _TRACKER_PLACES.get(tracker, ()))
     variables = {name: os.environ[name] for name in names if name in os.environ}
     refuse_secrets(variables, "your environment")
     return variables
-
-
-def code_files(values: Mapping[str, Any]) -> dict[str, Path]:
-    """By their place in the job's working directory."""
-    own = (path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".html"))
-    files = {path.relative_to(_PACKAGE.parent).as_posix(): path for path in own}
-    for name in references(values).values():
-        _add_module(name.partition(":")[0], files)
-    return files
-
-
-def _add_module(name: str, files: dict[str, Path]) -> None:
-    """With the packages above it, and what it imports. Installed libraries are left to the cluster."""
-    parts = name.split(".")
-    if not (root := _own_folder_of(parts[0])):
-        return
-    for depth in range(1, len(parts) + 1):
-        base = root.joinpath(*parts[:depth])
-        for path in (base / "__init__.py", base.with_suffix(".py")):
-            place = path.relative_to(root)
-            if path.is_file() and files.setdefault(place.as_posix(), path) is path:
-                for imported in _imports(path, ".".join(place.parts[:-1])):
-                    _add_module(imported, files)
-
-
-def _own_folder_of(top: str) -> Path | None:
-    if top in sys.stdlib_module_names or top == _PACKAGE.name:
-        return None
-    folders = [Path(entry).absolute() for entry in sys.path]
-    holders = [at for at in folders if (at / f"{top}.py").is_file() or (at / top / "__init__.py").is_file()]
-    holder = next(iter(holders + [folder for folder in folders if (folder / top).is_dir()]), None)
-    if holder is None or holder.name in ("site-packages", "dist-packages"):
-        return None
-    return None if holder.is_relative_to(sysconfig.get_path("purelib")) else holder
-
-
-def _imports(path: Path, package: str) -> Iterator[str]:
-    with explained((SyntaxError, ImportError), f"Cannot follow the imports of {path}", "correct it"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def read_additions(path: Path) -> dict[str, Any]:

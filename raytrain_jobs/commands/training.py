@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module, resources
 from pathlib import Path
 
@@ -16,11 +16,12 @@ import torch
 from rich.console import Console
 
 from raytrain_jobs.commands.guard import command
-from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.job import PLACEMENT_KEYS, Job, RunSection
 from raytrain_jobs.config.loading import JobSource, read_job
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.config.text_files import dump_yaml
 from raytrain_jobs.console.progress import TrainingDisplay, log_file, progress_console, quietly
+from raytrain_jobs.console.status_lines import RunStatusLines
 from raytrain_jobs.console.text import printable
 from raytrain_jobs.data.registry import check_format
 from raytrain_jobs.engine.callbacks import Callback
@@ -34,6 +35,7 @@ from raytrain_jobs.reports.page import write_report
 from raytrain_jobs.run_files import LOG_FILE, REPORT_FILE
 from raytrain_jobs.runtime.faults import explain_fault
 from raytrain_jobs.runtime.in_process import train_in_process
+from raytrain_jobs.runtime.placement import place
 from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes, unique_stamp
 from raytrain_jobs.storage.history import latest_previews
 from raytrain_jobs.storage.lock import locked
@@ -78,7 +80,15 @@ def train(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool 
         task = build_task(read_job(job, overrides))
         check_settings(task.job)
         remote_trackers(task.job)
+        _warn_of_unused_placement(task.job.run)
         return train_task(resolve_job(task), console, fresh, take_over)
+
+
+def _warn_of_unused_placement(settings: RunSection) -> None:
+    """Not a refusal, so that a cluster's job file can be tried on a laptop."""
+    given = [f"run.{key}" for key in PLACEMENT_KEYS if getattr(settings, key) != getattr(RunSection(), key)]
+    if given and settings.workers == 0:
+        log.warning("With run.workers=0 the run is in this process, without %s.", " and ".join(given))
 
 
 def check_settings(job: Job) -> None:
@@ -98,7 +108,8 @@ def train_task(
         if is_in_live_search(run):
             raise InputError(f"{run.location} is a trial of a search that is running; wait for it, or stop it.")
         log.info("Run folder: %s", run.location)
-        return train_locked(task, run, console, taken_over, fresh, callbacks)
+        with RunStatusLines(console.file, run) as lines:
+            return train_locked(task, run, console, taken_over, fresh, callbacks, lines.show)
 
 
 def train_locked(
@@ -109,7 +120,9 @@ def train_locked(
     fresh: bool = False,
     callbacks: Sequence[Callback] = (),
     watch: _Show | None = None,
+    stop: threading.Event | None = None,
 ) -> TrainResult:
+    """Setting `stop` does what Ctrl-C does."""
     run = run.with_retries(seconds(task.job.run.timeout))
     try:
         if not run.is_file("") and run.is_search:
@@ -132,7 +145,7 @@ def train_locked(
                     watch(event)
 
             if opened:
-                _run(opened, run, show, taken_over, callbacks)
+                _run(opened, run, show, taken_over, callbacks, stop or threading.Event())
             else:
                 log.info("This run has already finished.")
         checked_best(run, log.warning)
@@ -142,16 +155,23 @@ def train_locked(
         raise explain_fault(error, task.job) from error
 
 
-def _run(task: TaskParts, run: RunFolder, show: _Show, taken_over: threading.Event, hooks: Sequence[Callback]) -> None:
+def _run(
+    task: TaskParts,
+    run: RunFolder,
+    show: _Show,
+    taken_over: threading.Event,
+    hooks: Sequence[Callback],
+    stop: threading.Event,
+) -> None:
     job = task.job
     try:
         with log_file(run, capture_output=job.run.workers != 0):
             if job.run.workers == 0:
-                train_in_process(task, run, show, hooks)
+                train_in_process(task, run, show, hooks, stop)
             else:
                 from raytrain_jobs.runtime.ray_driver import train_on_ray  # in-process runs need no Ray
 
-                train_on_ray(job, build_task, run, show, hooks)
+                train_on_ray(job, build_task, run, show, hooks, stop)
     except (InputError, RunError) as error:
         if not taken_over.is_set():
             with contextlib.suppress(OSError):  # the disk may be what failed
@@ -266,7 +286,7 @@ def drill(job: JobSource, *overrides: str) -> DrillResult:
     """
     from raytrain_jobs.runtime.ray_cluster import ray_for
 
-    with progress_console() as console:
+    with progress_console() as console, contextlib.ExitStack() as stack:
         task = build_task(read_job(job, [f"train.steps={_DRILL_STEPS}", *overrides, "train.exact=true"]))
         task = resolve_job(task)
         steps, name = Plan.of(task).total_steps, f"{cut_to_bytes(task.job.name, 150)}-drill-{unique_stamp()}"
@@ -274,6 +294,11 @@ def drill(job: JobSource, *overrides: str) -> DrillResult:
             raise InputError(f"train.steps is {steps}; a drill needs at least {_LEAST_DRILL_STEPS}.")
         workers = max(task.job.run.worker_range[0], min(2, task.job.micro_batches))
         check_worker_count(task.job, workers)
+        stack.enter_context(quietly())
+        cluster = stack.enter_context(ray_for(task.job.with_values({"run.workers": workers}).run))
+        own = place(task.job.with_values({"run.workers": task.job.run.workers or 1}), cluster)
+        room = (replace(own, cpus=1) if task.job.run.cpus == "auto" else own).largest_group(cluster.live)
+        workers = max(own.least, min(2, task.job.micro_batches, room))
         every = steps // 4
         kills = (every + 1, 2 * every + 1)  # each a step after a checkpoint, so that work is repeated
         unbroken, disturbed = (RunFolder.at(task.job.run.storage).child(name + end) for end in ("-a", "-b"))
@@ -281,19 +306,19 @@ def drill(job: JobSource, *overrides: str) -> DrillResult:
         def variant(run: RunFolder, count: int) -> TaskParts:
             learning = {"name": run.split()[1], "train.early_stopping": None, "train.validate_every": steps}
             running = {"run.workers": count, "run.checkpoint_every": every, "run.retries": 1, "run.trackers": []}
-            return build_task(task.job.with_values(learning | running).model_dump())
+            on_cpus = {} if own.use_gpu else {"run.gpu": False, "run.gpu_share": 1.0}
+            return build_task(task.job.with_values(learning | running | on_cpus).model_dump())
 
-        with quietly(), ray_for(variant(unbroken, workers).job):
-            log.info("1/3: an unbroken run.")
-            train_task(variant(unbroken, workers), console)
-            log.info("2/3: the same, with a worker killed after steps %d and %d. Ray restarts it once.", *kills)
-            try:
-                train_task(variant(disturbed, workers), console, callbacks=[_Kills(disturbed, kills)])
-            except RunError:
-                if not disturbed.exists(f"drill/killed-{kills[1]}"):
-                    raise
-            log.info("3/3: continuing it with run.workers=%d.", workers - 1)
-            train_task(variant(disturbed, workers - 1), console)
+        log.info("1/3: an unbroken run.")
+        train_task(variant(unbroken, workers), console)
+        log.info("2/3: the same, with a worker killed after steps %d and %d. Ray restarts it once.", *kills)
+        try:
+            train_task(variant(disturbed, workers), console, callbacks=[_Kills(disturbed, kills)])
+        except RunError:
+            if not disturbed.exists(f"drill/killed-{kills[1]}"):
+                raise
+        log.info("3/3: continuing it with run.workers=%d.", workers - 1)
+        train_task(variant(disturbed, workers - 1), console)
 
     expected, found = (read_weights(run, "last").tensors for run in (unbroken, disturbed))
     differing = sorted(name for name, tensor in expected.items() if not torch.equal(tensor, found[name]))

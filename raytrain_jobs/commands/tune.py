@@ -11,16 +11,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.training import check_settings, train_locked
 from raytrain_jobs.config.loading import JobSource, read_job
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.console.progress import SearchDisplay, log_file, progress_console
+from raytrain_jobs.console.status_lines import SearchStatusLines
 from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.errors import InputError, RunError, RunStopped, TransientError
-from raytrain_jobs.events import Event, Started, Validated
+from raytrain_jobs.events import Event, Queued, Started, Validated
 from raytrain_jobs.reports.page import write_search_report
 from raytrain_jobs.run_files import BEST_JOB_FILE, SEARCH_FILE
 from raytrain_jobs.runtime.faults import explain_fault
@@ -70,9 +73,7 @@ def tune(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool =
                 log.info("Search folder: %s", folder.location)
                 folder = folder.with_retries(seconds(as_written.run.timeout))
                 study = Study(values, as_written, task, folder, fresh, taken_over)
-                with log_file(folder, capture_output=True), SearchDisplay(console, study.search) as display:
-                    study.show = display.show
-                    _run(study)
+                _run_visibly(study, console)
         except OSError as error:
             raise explain_fault(error, as_written) from error
     return _result(study)
@@ -90,6 +91,22 @@ def _warn_of_few_validations(task: TaskParts) -> None:
     plan, config = Plan.of(task), task.job.tune
     if config.scheduler and plan.total_steps <= config.grace * (task.job.train.validate_every or plan.steps_per_epoch):
         log.warning("No trial can be stopped early, as none validates before its end; lower train.validate_every.")
+
+
+def _run_visibly(study: Study, console: Console) -> None:
+    lines = SearchStatusLines(console.file, study.folder, study.search, study.proposer.count)
+    with log_file(study.folder, capture_output=True), SearchDisplay(console, study.search) as display, lines:
+
+        def show(trial: Trial) -> None:
+            display.show(trial)
+            lines.show()
+
+        def queued(event: Queued) -> None:
+            log.warning("%s", event.text)
+            lines.show(event)
+
+        study.show, study.queued = show, queued
+        _run(study)
 
 
 def _run(study: Study) -> None:
@@ -132,14 +149,16 @@ def _result(study: Study) -> TuneResult:
     return TuneResult(study.folder.location, search.metric, trials, best, study.folder.child(BEST_JOB_FILE).location)
 
 
-def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None]) -> None:
+def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None], stop: threading.Event) -> None:
     """In the trial's own process: an ordinary run that tells Tune of each validation."""
-    from raytrain_jobs.runtime.ray_probe import problem_here  # checking a search needs no Ray
+    from raytrain_jobs.runtime.ray_metrics import RunMetrics  # checking a search needs no Ray
+    from raytrain_jobs.runtime.ray_probe import problem_here
 
     task, metric = build_task(json.loads(config["job"])), config["metric"]
     run = RunFolder.at(task.job.run.storage).child(task.job.name)
     curve: dict[int, float] = {}
     told_at = time.monotonic()
+    gauges = RunMetrics(run.title) if task.job.run.workers == 0 else None  # a TorchTrainer's driver has its own
     news: dict[str, Any] = {"state": "running", "total_steps": 0, "is_last": False}
 
     def recall(through: int) -> None:
@@ -147,16 +166,20 @@ def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None]) 
         rows = (row for row in read_history(run) if (row["split"], row["name"]) == ("val", metric))
         curve.update({row["step"]: row["value"] for row in rows if row["step"] <= through})
 
-    def tell(is_heartbeat: bool = False, **changes: Any) -> None:
+    def tell(is_heartbeat: bool = False, queued: str = "", **changes: Any) -> None:
         nonlocal told_at
         news.update(changes)
-        report(news | {"curve": json.dumps(list(curve.items())), "is_heartbeat": is_heartbeat})
+        report(news | {"curve": json.dumps(list(curve.items())), "is_heartbeat": is_heartbeat, "queued": queued})
         told_at = time.monotonic()
 
     def watch(event: Event) -> None:
         if time.monotonic() - told_at > seconds(task.job.run.timeout) / 10:
             tell(is_heartbeat=True)
-        if isinstance(event, Started):
+        if gauges:
+            gauges.observe(event)
+        if isinstance(event, Queued):
+            tell(is_heartbeat=True, queued=event.text)
+        elif isinstance(event, Started):
             recall(event.step)
             tell(total_steps=event.total_steps)
         elif isinstance(event, Validated):
@@ -175,8 +198,9 @@ def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None]) 
             news["fatal"] = problem
             raise TransientError(problem)
         with progress_console() as console:  # the search's lock covers its trials
-            recall(train_locked(task, run, console, threading.Event(), watch=watch).step)
+            recall(train_locked(task, run, console, threading.Event(), watch=watch, stop=stop).step)
         news.update(state="finished", total_steps=read_status(run).total_steps)
     except (InputError, RunError) as error:
-        news.update(state="failed", error=str(error), is_retryable=isinstance(error, TransientError | RunStopped))
+        if not (isinstance(error, RunStopped) and stop.is_set()):  # else it has saved, and the next start continues it
+            news.update(state="failed", error=str(error), is_retryable=isinstance(error, TransientError | RunStopped))
     tell(is_last=True)

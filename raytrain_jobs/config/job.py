@@ -1,10 +1,12 @@
 """The job's schema: the sections that all tasks share. A task subclasses Job to add `data`, `model` and `loss`."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
 from functools import reduce
 from operator import attrgetter
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import AfterValidator, Field, model_validator
@@ -28,6 +30,15 @@ from raytrain_jobs.config.section import (
 
 _BelowOne = Annotated[float, Field(ge=0, lt=1)]
 _Values = Annotated[list[Any], Field(min_length=1)]
+_LABEL = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
+_OWN_KEY_OF_RESOURCE = {
+    "cpu": "cpus",
+    "gpu": "gpu_share",
+    "memory": "memory_mb",
+    "accelerator_type": "accelerator_type",
+}
+PLACEMENT_KEYS = ("gpu_share", "accelerator_type", "memory_mb", "resources", "label_selector", "placement_strategy")
+"""Those under `run` that only Ray workers can follow."""
 
 
 class _Optimizer(Section):
@@ -272,12 +283,24 @@ class TrainSection(Section):
 
 
 class RunSection(Section):
-    workers: Whole | CountRange = 1
-    """Ray workers. 0 trains in the calling process; [least, most] is elastic."""
+    workers: Whole | CountRange | Auto = 1
+    """Ray workers. `auto` is one a GPU, or else a core; 0 trains in the calling process; [least, most] is elastic."""
     gpu: bool | Auto = "auto"
     """One GPU a worker; `auto` uses GPUs if there are any."""
     cpus: Count | Auto = "auto"
     """Cores, and so torch threads, of each worker; `auto` shares them out, up to 8 each on a cluster."""
+    gpu_share: Annotated[float, Field(ge=0.001, le=1)] = 1.0
+    """The share of a GPU that each worker reserves: 0.25 puts four workers or trials on one."""
+    accelerator_type: Text | None = None
+    """The kind of GPU, by Ray's name for it, such as A100 or L4."""
+    memory_mb: Count | None = None
+    """Memory that each worker reserves on its node, in MiB."""
+    resources: dict[str, Annotated[float, Field(ge=0.001)]] = Field(default_factory=dict)
+    """Custom resources that each worker reserves, by name."""
+    label_selector: dict[str, Text] = Field(default_factory=dict)
+    """Labels that a worker's node must have. A value may also be `!a`, `in(a,b)` or `!in(a,b)`."""
+    placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
+    """Whether the workers go on few nodes or on many; the strict ones insist on one node, or on one each."""
     loader_processes: Whole | Auto = "auto"
     """Processes that load data for each worker; `auto` is up to 8, and without a GPU one for every four cores."""
     cache_mb: Whole = 2048
@@ -295,7 +318,9 @@ class RunSection(Section):
     retries: Whole = 3
     """Restarts after a lost worker or node."""
     timeout: Duration = "30m"
-    """How long to wait for machines, for an object store, or for a worker that makes no progress."""
+    """How long to wait for an object store, or for a worker that makes no progress."""
+    queue_timeout: Duration | None = None
+    """How long to wait for a busy or growing cluster to give the workers; by default `timeout`."""
     profile: bool | CountRange = False
     """Write a torch.profiler trace into the run folder: of the steps [first, last], or a few after the warm-up."""
     log_every: Count = 20
@@ -312,8 +337,25 @@ class RunSection(Section):
 
     @property
     def worker_range(self) -> tuple[int, int]:
-        workers = self.workers
+        """`auto` counts as one, until it has been fitted to a cluster."""
+        workers = 1 if self.workers == "auto" else self.workers
         return (workers, workers) if isinstance(workers, int) else (workers[0], workers[1])
+
+    @model_validator(mode="after")
+    def _check_placement(self) -> Self:
+        if self.gpu is False:
+            self.refuse_unused("gpu_share", "accelerator_type", because="when run.gpu is false")
+        for name, amount in self.resources.items():
+            if own_key := _OWN_KEY_OF_RESOURCE.get(name.lower().partition(":")[0]):
+                raise key_error("resources", f"has {name}, which is no custom resource; use run.{own_key}")
+            if amount > 1 and amount % 1:
+                raise key_error(f"resources.{name}", f"is {amount}; above 1, Ray takes only whole numbers")
+        for name, value in self.label_selector.items():
+            if not re.fullmatch(rf"([a-z0-9.-]+/)?{_LABEL}", name, re.ASCII):
+                raise key_error("label_selector", f"has {name!r}; use a label's name, such as ray.io/market-type")
+            if not re.fullmatch(rf"!?({_LABEL}|in\({_LABEL}(, ?{_LABEL})*\))", value, re.ASCII):
+                raise key_error(f"label_selector.{name}", f"is {value!r}; write it as a, '!a', 'in(a,b)' or '!in(a,b)'")
+        return self
 
 
 class Job(Section):
@@ -393,5 +435,9 @@ def largest_divisor(number: int, at_most: int) -> int:
     return next(size for size in range(min(number, at_most), 0, -1) if number % size == 0)
 
 
-def local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def local_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container sees all of its host's cores, but is throttled beyond its quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    files = (cgroup / name for name in ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # v2, or else v1
+    quota, period, *_ = [word for file in files if file.exists() for word in file.read_text().split()] or ("max", "")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores

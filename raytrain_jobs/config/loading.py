@@ -24,6 +24,7 @@ JobSource = str | os.PathLike[str] | Mapping[str, Any]
 _LENGTH_KEYS = {"epochs", "steps"}
 # Their overrides are never read as YAML: `name=007` and `data.root=a #1` mean what they say.
 _TEXT_KEYS = {"name", "data.root", "data.group_by", "model.init_from", "run.storage"}
+_DOTTED_NAMES = ("tune.space.", "run.label_selector.", "run.resources.")  # whose own keys have dots
 _CREDENTIALS = re.compile(
     r"(?i)://[^/@\s]*@|://[^/:\s]+:[^\d\s/][^@\s]*@|[?&][\w-]*(secret|token|key|signature|password)\w*="
 )
@@ -66,7 +67,7 @@ def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]
 
 
 def set_value(values: dict[str, Any], key: str, value: Any) -> None:
-    *parents, leaf = key.split(".", 2 if key.startswith("tune.space.") else -1)  # a space's own keys have dots
+    *parents, leaf = key.split(".", 2 if key.startswith(_DOTTED_NAMES) else -1)
     for depth, parent in enumerate(parents, start=1):
         below = values.get(parent)
         if below is not None and not isinstance(below, dict):

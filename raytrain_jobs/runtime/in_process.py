@@ -37,8 +37,10 @@ class InProcessWorker(Worker):
         return self._stop.is_set()
 
 
-def train_in_process(task: TaskParts, run: RunFolder, show: Callable[[Event], None], hooks: Sequence[Callback]) -> None:
-    with stop_on_signals() as stop:
+def train_in_process(
+    task: TaskParts, run: RunFolder, show: Callable[[Event], None], hooks: Sequence[Callback], stop: threading.Event
+) -> None:
+    with stop_on_signals(stop):
         try:
             train(task, InProcessWorker(task.job.run, run, show, stop), run, hooks)
         except Exception as error:

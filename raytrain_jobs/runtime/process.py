@@ -33,9 +33,8 @@ def in_background(call: Callable[[], T]) -> Future[T]:
 
 
 @contextmanager
-def stop_on_signals() -> Iterator[threading.Event]:
+def stop_on_signals(requested: threading.Event) -> Iterator[None]:
     """The first signal sets the event; the second interrupts at once."""
-    requested = threading.Event()
 
     def handle(number: int, frame: FrameType | None) -> None:
         if requested.is_set():
@@ -45,7 +44,7 @@ def stop_on_signals() -> Iterator[threading.Event]:
     numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield requested
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster or starts a private one on this machine, fits workers to it, and gives resources back."""
+"""Joins a Ray cluster or starts a private one on this machine, and tells what nodes it has."""
 
 import gc
 import logging
@@ -8,25 +8,18 @@ import signal
 import site
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants, services
-from ray._private.state import state as cluster_state
-from ray._raylet import AuthenticationTokenLoader
-from ray.core.generated.gcs_pb2 import PlacementGroupTableData
-from ray.train import ScalingConfig
-from ray.train.v2._internal.execution.scaling_policy import autoscaling_coordinator_client
-from ray.util.placement_group import PlacementGroup
+import torch
 
-from raytrain_jobs.config.job import Job, RunSection, local_cores
+from raytrain_jobs.config.job import RunSection, local_cores
 from raytrain_jobs.errors import InputError, TransientError
+from raytrain_jobs.runtime import ray_compat
+from raytrain_jobs.runtime.placement import Cluster, Node
 from raytrain_jobs.runtime.process import GC_THRESHOLDS, environment, on_main_thread
 
 log = logging.getLogger(__name__)
@@ -34,32 +27,25 @@ log = logging.getLogger(__name__)
 _LOOPBACK_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # even "disabled" is reported once
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray finds its address with a socket towards 8.8.8.8
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_worker_niceness": "0",  # at Ray's 15, workers starve on a busy machine
 }
-_MOST_AUTO_CPUS_ON_A_CLUSTER = 8
-_UNLIMITED_NODES = 10**6
 
 
 @contextmanager
 def private_settings() -> Iterator[dict[str, str]]:
-    """Keeps a Ray that starts inside off the network and out of the home folder.
-
-    Yields the environment for Ray's daemons. Their HOME holds the one file that stops the head from
-    asking three clouds' metadata services where it is.
-    """
-    # With a token given, Ray writes none to ~/.ray.
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", secrets.token_hex(32))}
+    """Keeps a Ray that starts inside off the network and out of the home folder. Yields its daemons' environment."""
+    read_at_import = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # else Ray finds its address with a socket towards 8.8.8.8
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),  # so none is written to ~/.ray
+    }
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-jobs-"))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        stack.enter_context(environment(_LOOPBACK_ONLY | token))
-        # Ray read this setting when it was imported, and it remembers the first token that it saw.
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        AuthenticationTokenLoader.instance().reset_cache()
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
+        ray_compat.stop_cloud_lookups(Path(home))
+        stack.enter_context(environment(_LOOPBACK_ONLY))
+        stack.enter_context(ray_compat.loopback_and_token(read_at_import))
         yield {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
 
 
@@ -67,8 +53,7 @@ def private_settings() -> Iterator[dict[str, str]]:
 def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[None]:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        # Under `uv run`, Ray would upload the working directory and build a new virtualenv.
-        with environment(daemon_environment), patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+        with environment(daemon_environment), ray_compat.without_uv_upload(), ray_compat.daemons_in_own_session():
             ray.init(**options)
         if on_sigterm is not None and on_main_thread():
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray has set a handler of its own
@@ -83,11 +68,8 @@ def local_ray(cpus: int) -> Iterator[None]:
         "env_vars": {"HOME": str(Path.home())},  # for credentials and model caches
         "worker_process_setup_hook": lambda: gc.set_threshold(*GC_THRESHOLDS),  # a lambda travels without this package
     }
-    # Out of reach of a SIGTERM to our process group, which must leave time to save. Linux ends them when we end.
-    spawn = partial(services.ConsolePopen, start_new_session=sys.platform == "linux")
     # The dashboard stays on: without it Ray cannot free the resources of a run that was aborted.
-    options = {"address": "local", "num_cpus": cpus, "runtime_env": workers}
-    with private_settings() as daemons, patch.object(services, "ConsolePopen", spawn), _connection(daemons, **options):
+    with private_settings() as daemons, _connection(daemons, address="local", num_cpus=cpus, runtime_env=workers):
         yield
 
 
@@ -107,26 +89,42 @@ def existing_ray(address: str) -> Iterator[None]:
         yield
 
 
-@dataclass(frozen=True)
-class _Nodes:
-    count: int
-    cpus: int
-    gpus: int
-
-    @classmethod
-    def of(cls, count: int, resources: Mapping[str, float]) -> "_Nodes":
-        return cls(count, int(resources.get("CPU", 0)), int(resources.get("GPU", 0)))
+def cluster_address(settings: RunSection) -> str | None:
+    """None for a private Ray, or for the one that this process has joined."""
+    address = settings.address or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address or None
 
 
 @contextmanager
-def ray_for(job: Job) -> Iterator[bool]:
-    """Uses the Ray that this process has joined, or the job's, or a private one. Yields whether it is private."""
-    address = job.run.address or os.environ.get("RAY_ADDRESS") or "local"
+def ray_for(settings: RunSection) -> Iterator[Cluster]:
+    """Uses the Ray that this process has joined, or the job's, or a private one."""
     if ray.is_initialized():
-        yield False
-        return
-    with local_ray(cpus_for_local_ray(job.run)) if address == "local" else existing_ray(address):
-        yield address == "local"
+        yield _describe_cluster()
+    elif address := cluster_address(settings):
+        with existing_ray(address):
+            yield _describe_cluster()
+    else:
+        with local_ray(cpus_for_local_ray(settings)):
+            yield _describe_this_machine(settings)
+
+
+def _describe_cluster() -> Cluster:
+    live = [Node(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]]
+    groups = ray_compat.autoscaler_groups()
+    return Cluster(live, None if groups is None else [Node(resources, None, count) for count, resources in groups])
+
+
+def _describe_this_machine(settings: RunSection) -> Cluster:
+    """Ray counts the GPUs that the driver reports, whether or not this build of torch can use them."""
+    (node,) = ray.nodes()
+    resources = dict(node["Resources"])
+    if resources.get("GPU") and settings.gpu is not False and not torch.cuda.is_available():
+        problem = f"This machine has GPUs, but torch {torch.__version__} cannot use them"
+        if settings.gpu is True or settings.accelerator_type:
+            raise InputError(f"{problem}; `raytrain-jobs doctor` says why, and how to mend it.")
+        log.warning("%s, so the run is on the CPU. `raytrain-jobs doctor` says why.", problem)
+        del resources["GPU"]
+    return Cluster([Node(resources, node["Labels"])], is_private=True)
 
 
 @contextmanager
@@ -141,71 +139,10 @@ def ray_errors_explained() -> Iterator[None]:
 
 def cpus_for_local_ray(settings: RunSection) -> int:
     """A private Ray is told that it has enough, so that a laptop can try more workers than cores."""
-    cores = local_cores()
-    wanted = settings.worker_range[0] * (1 if settings.cpus == "auto" else settings.cpus)
+    cores, workers = local_cores(), max(1, settings.worker_range[0])
+    if settings.workers == "auto" and settings.gpu:
+        workers = max(1, torch.cuda.device_count() * int(1 / settings.gpu_share))
+    wanted = workers * (1 if settings.cpus == "auto" else settings.cpus)
     if wanted > cores:
         log.warning("run.workers and run.cpus ask for %d cores and this machine has %d; it is slower.", wanted, cores)
     return max(cores, wanted)
-
-
-def scaling_config(settings: RunSection, is_private: bool) -> ScalingConfig:
-    least, most = settings.worker_range
-    cpus, use_gpu, _ = fit_workers(settings, is_private, least, most)
-    count = least if least == most else (least, most)
-    return ScalingConfig(num_workers=count, use_gpu=use_gpu, resources_per_worker={"CPU": cpus})
-
-
-def fit_workers(settings: RunSection, is_private: bool, least: int, most: int) -> tuple[int, bool, int]:
-    """The cores of a worker, whether it has a GPU, and how many such workers the cluster can hold."""
-    # An autoscaler's groups include the nodes that it has started.
-    views = [_live_nodes(), _autoscaler_groups()]
-    use_gpu = any(nodes.gpus for view in views for nodes in view) if settings.gpu == "auto" else settings.gpu
-
-    def room(cpus: int) -> int:
-        return max(sum(n.count * min(n.cpus // cpus, n.gpus if use_gpu else n.cpus) for n in view) for view in views)
-
-    cpus = settings.cpus
-    if cpus == "auto":
-        limit = local_cores() if is_private else _MOST_AUTO_CPUS_ON_A_CLUSTER
-        cpus = next((count for count in range(limit, 1, -1) if room(count) >= min(most, room(1))), 1)
-    if room(cpus) < least:
-        needs, also = (" and a GPU", ", or set run.gpu=false") if use_gpu else ("", "")
-        raise InputError(
-            f"run.workers is {settings.workers}, each with {cpus} CPU{needs}, but the cluster can hold "
-            f"{room(cpus)} such workers at most; lower run.workers or run.cpus{also}."
-        )
-    return cpus, use_gpu, room(cpus)
-
-
-def _live_nodes() -> list[_Nodes]:
-    return [_Nodes.of(1, node["Resources"]) for node in ray.nodes() if node["Alive"]]
-
-
-def _autoscaler_groups() -> list[_Nodes]:
-    groups = config.node_group_configs if (config := cluster_state.get_cluster_config()) else ()
-    return [_Nodes.of(g.max_count if g.max_count > 0 else _UNLIMITED_NODES, g.resources) for g in groups if g.max_count]
-
-
-def is_dead(actor_id: str) -> bool:
-    return cluster_state.actor_table(actor_id).get("State") in ("DEAD", None)
-
-
-def release_abandoned_groups() -> None:
-    """Removes the placement groups of this job's dead controllers, and with them their workers.
-
-    Ray frees a group only once both the actor and the job that made it are dead, and its own cleaner is the first
-    thing that an abort stops. It has no public way to tell which actor made a group.
-    """
-    job = ray.get_runtime_context().get_job_id()
-    for row in cluster_state._connect_and_get_accessor().get_placement_group_table():
-        group = PlacementGroupTableData.FromString(row)
-        if group.state == PlacementGroupTableData.REMOVED or group.creator_job_id.hex() != job:
-            continue
-        creator = cluster_state.actor_table(group.creator_actor_id.hex())
-        if (creator.get("ActorClassName"), creator.get("State")) == ("TrainController", "DEAD"):
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID(group.placement_group_id)))
-
-
-def withdraw_request(run_id: str) -> None:
-    """Else the autoscaler keeps its machines for three more minutes, and an elastic run waits for them."""
-    autoscaling_coordinator_client.TrainAutoscalingCoordinatorClient(f"train-{run_id}").cancel_resource_request()

@@ -1,5 +1,6 @@
 """Spreads a list of items over a cluster with Ray Data."""
 
+import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,10 +8,14 @@ from typing import Any
 import ray
 import ray.data
 import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for, scaling_config
+from raytrain_jobs.runtime.placement import place
+from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for
+from raytrain_jobs.runtime.ray_queue import reserved
 
+log = logging.getLogger(__name__)
 _ITEMS_A_BLOCK = 16
 
 
@@ -25,18 +30,19 @@ class _Mapper:
 
 def map_on_cluster(job: Job, start: Callable[[], Callable[[Any], Any]], items: Sequence[Any]) -> Iterator[Any]:
     """Each of `run.workers` workers calls `start` once, for the function to map. Results come in any order."""
-    with ray_errors_explained(), ray_for(job) as is_private:
-        scaling = scaling_config(job.run, is_private)
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = False
-        blocks = max(min(len(items), 4 * scaling.num_workers), len(items) // _ITEMS_A_BLOCK)
-        cpus = scaling.resources_per_worker["CPU"]
-        results = ray.data.from_items([{"item": pickle.dumps(item)} for item in items], override_num_blocks=blocks).map(
-            _Mapper,
-            fn_constructor_args=([ray.put(start)], cpus),
-            compute=ray.data.ActorPoolStrategy(size=scaling.num_workers),
-            num_cpus=cpus,
-            num_gpus=int(scaling.use_gpu),
-        )
-        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
-            yield from map(pickle.loads, batch["result"].to_pylist())
+    with ray_errors_explained(), ray_for(job.run) as cluster:
+        placement = place(job, cluster)
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        blocks = max(min(len(items), 4 * placement.least), len(items) // _ITEMS_A_BLOCK)
+        rows = ray.data.from_items([{"item": pickle.dumps(item)} for item in items], override_num_blocks=blocks)
+        with reserved(placement, lambda event: log.warning("%s", event.text)) as group:
+            results = rows.map(
+                _Mapper,
+                fn_constructor_args=([ray.put(start)], placement.cpus),
+                compute=ray.data.ActorPoolStrategy(size=placement.least),
+                num_cpus=placement.cpus,  # which fills a bundle, so each worker gets its own
+                num_gpus=placement.resources.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group),
+            )
+            for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
+                yield from map(pickle.loads, batch["result"].to_pylist())

@@ -1,21 +1,18 @@
 """Runs the loop under TorchTrainer, and watches over it."""
 
 import logging
-import tempfile
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import ray
 from ray.actor import ActorHandle
-from ray.train import FailureConfig, RunConfig
+from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
-from ray.train.torch import config as torch_backend
-from ray.train.v2._internal.execution.callback import ControllerCallback
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
@@ -23,71 +20,106 @@ from raytrain_jobs.engine.callbacks import Callback
 from raytrain_jobs.errors import RunError, TransientError
 from raytrain_jobs.events import Event, Notice, Started, Waiting
 from raytrain_jobs.run_files import CHECKPOINTS
-from raytrain_jobs.runtime import ray_cluster
+from raytrain_jobs.runtime import ray_compat
 from raytrain_jobs.runtime.faults import memory_advice
+from raytrain_jobs.runtime.placement import Placement, place
 from raytrain_jobs.runtime.process import environment, in_background, stop_on_signals
-from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Fault, Lost, Mail, Watchdog, seal, start_mailbox
+from raytrain_jobs.runtime.ray_backend import FailureNews, torch_config
+from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for
+from raytrain_jobs.runtime.ray_features import require_features, warn_without_preemption_notices
+from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Fault, Mail, Watchdog, Workers, start_mailbox
+from raytrain_jobs.runtime.ray_metrics import RunMetrics
 from raytrain_jobs.runtime.ray_probe import probe_nodes
+from raytrain_jobs.runtime.ray_queue import Queue
 from raytrain_jobs.runtime.ray_worker import BuildTask, train_under_our_driver
-from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes, unique_stamp
 
 log = logging.getLogger(__name__)
 
 # Each report waits for the controller's next poll, which by default is 2 seconds away.
 _QUICK_POLL = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}
-_REMINDER_SECONDS = 45
+_TRAIN_PAGE = "RAY_TRAIN_ENABLE_STATE_TRACKING"
 _GRACEFUL_ABORT_SECONDS = 10
+_CONTROLLER_START_SECONDS = 120
 
 
 def train_on_ray(
-    job: Job, build_task: BuildTask, run: RunFolder, show: Callable[[Event], None], callbacks: Sequence[Callback]
+    job: Job,
+    build_task: BuildTask,
+    run: RunFolder,
+    show: Callable[[Event], None],
+    callbacks: Sequence[Callback],
+    stop: threading.Event,
 ) -> None:
-    """Runs the loop under a TorchTrainer, and shows its events until it ends."""
-    with ray_cluster.ray_errors_explained(), ExitStack() as stack:
-        scaling = ray_cluster.scaling_config(job.run, is_private=stack.enter_context(ray_cluster.ray_for(job)))
-        probe_nodes(run, job.data.root)
-        stack.enter_context(environment(_QUICK_POLL))
-        stop = stack.enter_context(stop_on_signals())
+    """Runs the loop under a TorchTrainer, and shows its events until it ends. A signal sets `stop` too."""
+    require_features(job.run, ray.__version__)
+    with ray_errors_explained(), ExitStack() as stack:
+        cluster = stack.enter_context(ray_for(job.run))
+        placement = place(job, cluster)
+        if len(cluster.live) > 1 or cluster.planned:
+            warn_without_preemption_notices(ray.__version__)
+        probe_nodes(run, job.data.root, placement)
+        # It costs a process, and a private Ray's dashboard is behind a token that nobody knows.
+        train_page = {_TRAIN_PAGE: os.environ.get(_TRAIN_PAGE, "0" if cluster.is_private else "1")}
+        stack.enter_context(environment(_QUICK_POLL | train_page))
+        stack.enter_context(stop_on_signals(stop))
         mailbox = start_mailbox()
+        link = ray_compat.controller_link(partial(_introduce, mailbox))
         # Torch gives up later than the watchdog, which can name the rank.
-        backend = stack.enter_context(torch_config(int(seconds(job.run.timeout)) + 60))
+        backend = stack.enter_context(torch_config(int(seconds(job.run.timeout)) + 60, placement.backend, mailbox))
         trainer = TorchTrainer(
             lambda config: train_under_our_driver(build_task(config), run, mailbox, callbacks),
             train_loop_config=job.model_dump(),
-            scaling_config=scaling,
+            scaling_config=scaling_config(placement),
             torch_config=backend,
             run_config=RunConfig(
-                name=unique_stamp(),
+                name=f"{cut_to_bytes(run.title, 100).replace('/', '-')}-{unique_stamp()}",
                 storage_path=run.path(CHECKPOINTS),
                 storage_filesystem=run.filesystem,
                 failure_config=FailureConfig(max_failures=job.run.retries),
-                callbacks=[_ControllerLink(mailbox)],
+                callbacks=[FailureNews(mailbox), *filter(None, [link])],
             ),
         )
-        _Supervisor(job, mailbox, show, stop).run(trainer)
+        metrics = RunMetrics(run.title)
+
+        def show_and_export(event: Event) -> None:
+            metrics.observe(event)
+            show(event)
+
+        _Supervisor(job, placement, mailbox, show_and_export, stop, is_linked=link is not None).run(trainer)
 
 
-class _ControllerLink(ControllerCallback):
-    """Runs in Ray's controller. Off the main thread, Ray has no public way to abort a run."""
+def scaling_config(placement: Placement) -> ScalingConfig:
+    settings, least, most = placement.settings, placement.least, placement.most
+    return ScalingConfig(
+        num_workers=least if least == most else (least, most),
+        use_gpu=placement.use_gpu,
+        resources_per_worker=placement.resources,
+        accelerator_type=settings.accelerator_type,
+        label_selector=settings.label_selector or None,
+        placement_strategy=settings.placement_strategy,
+    )
 
-    def __init__(self, mailbox: ActorHandle) -> None:
-        self._mailbox = mailbox
 
-    def after_controller_start(self, train_run_context: object) -> None:
-        self._mailbox.post.remote(Mail(controller=ray.put(ray.get_runtime_context().current_actor)))
-
-    def after_controller_state_update(self, previous_state: object, current_state: Any) -> None:
-        if type(current_state).__name__ in ("RestartingState", "ResizingState"):
-            self._mailbox.post.remote(Mail(seal(Lost())))
+def _introduce(mailbox: ActorHandle, controller: ray_compat.Controller) -> None:
+    mailbox.post.remote(Mail(controller=ray.put(controller)))
 
 
 class _Supervisor:
-    def __init__(self, job: Job, mailbox: ActorHandle, show: Callable[[Event], None], stop: threading.Event) -> None:
-        self._job, self._mailbox, self._show, self._stop = job, mailbox, show, stop
-        self._watchdog = Watchdog()
-        self._controller: ActorHandle | None = None
-        self._is_training = False
-        self._reminders = 0
+    def __init__(
+        self,
+        job: Job,
+        placement: Placement,
+        mailbox: ActorHandle,
+        show: Callable[[Event], None],
+        stop: threading.Event,
+        is_linked: bool,
+    ) -> None:
+        self._job, self._mailbox, self._show, self._stop, self._is_linked = job, mailbox, show, stop, is_linked
+        self._watchdog, self._queue = Watchdog(), Queue(placement, show)
+        self._controller: ray_compat.Controller | None = None
+        self._news: Workers | None = None
+        self._is_training = self._has_machines = self._has_failed = False
 
     def run(self, trainer: TorchTrainer) -> None:
         # On the main thread, `fit` would take over Ctrl-C and exit without saving.
@@ -102,7 +134,7 @@ class _Supervisor:
             self._read_mail()
         finally:
             # On a thread, so that a further Ctrl-C ends only the waiting.
-            in_background(lambda: self._release(fit, trainer.train_run_context.run_id)).result()
+            in_background(lambda: self._release(fit)).result()
         if error := fit.exception():
             log.debug("Ray Train failed.", exc_info=error)
             raise self._explain(error) from error
@@ -120,43 +152,63 @@ class _Supervisor:
             if isinstance(message, Fault):
                 log.debug("A worker failed.\n%s", message.traceback)
                 raise message.error
-            if isinstance(message, Lost):
-                self._is_training, self._reminders = False, 0
-                self._watchdog.reset()
-                self._show(Notice("The workers changed; restarting them from the newest checkpoint."))
+            if isinstance(message, Workers):
+                self._follow(message)
             else:
                 self._is_training |= isinstance(message, Started)
                 self._show(message)
 
-    def _check_progress(self) -> None:
-        idle, settings = self._watchdog.idle_seconds, self._job.run
-        wanted = f"{settings.worker_range[0]} workers"
-        if idle > seconds(settings.timeout):
-            problem = self._watchdog.culprits() if self._watchdog.has_workers else f"the cluster has not given {wanted}"
-            again = "The same command continues the run."
-            raise TransientError(f"No progress within run.timeout ({settings.timeout}): {problem}. {again}")
-        if not self._watchdog.has_workers and idle > (self._reminders + 1) * _REMINDER_SECONDS:
-            self._reminders += 1
-            limit = f"for {settings.timeout} at most (run.timeout)"
-            self._show(Notice(f"Waiting for the cluster to give {wanted}, {limit}."))
+    def _follow(self, news: Workers) -> None:
+        if news is Workers.STARTED:
+            if self._news is not None:
+                self._show(Notice("The workers changed; restarting them from the newest checkpoint."))
+            self._has_machines, self._has_failed = True, False
+            self._watchdog.reset()
+        elif news is Workers.FAILED and not self._has_failed:
+            self._has_failed = True
+            self._show(Notice("A worker was lost."))
+        elif news is Workers.SHUT_DOWN and self._news is not Workers.RETURNED:
+            self._is_training = self._has_machines = False
+            self._watchdog.reset()
+        self._news = news
 
-    def _release(self, fit: Future[object], run_id: str) -> None:
+    def _is_queued(self) -> bool:
+        if self._has_machines:
+            return False
+        if self._controller is None:
+            return not self._is_linked
+        return not ray_compat.has_machines(self._controller)
+
+    def _check_progress(self) -> None:
+        if self._is_queued():
+            self._watchdog.reset()
+            self._queue.wait()
+            return
+        self._queue.leave()
+        limit = seconds(self._job.run.timeout)
+        if self._watchdog.idle_seconds > limit:
+            problem = self._watchdog.culprits() if self._watchdog.has_workers else "Ray has not started the workers"
+            again = "The same command continues the run."
+            raise TransientError(f"No progress within run.timeout ({self._job.run.timeout}): {problem}. {again}")
+
+    def _release(self, fit: Future[object]) -> None:
         """Ends the run if it is still going, and returns once the cluster has everything back."""
+        deadline = time.monotonic() + _CONTROLLER_START_SECONDS * self._is_linked
         with suppress(ray.exceptions.RayActorError):
-            while not fit.done() and self._controller is None and ray.is_initialized():
+            while not fit.done() and self._controller is None and ray.is_initialized() and time.monotonic() < deadline:
                 self._collect(stop=True)
                 wait([fit], timeout=BEAT_SECONDS)
-        if self._controller is not None and not fit.done():
-            self._controller.abort.remote()
+        if self._controller is not None and self._has_machines and not fit.done():  # in the queue it does not listen
+            self._controller.abort()
             wait([fit], timeout=_GRACEFUL_ABORT_SECONDS)
         if not ray.is_initialized():  # the caller has left it, and a further call would start another
             return
         if self._controller is not None and not (fit.done() and fit.exception() is None):
-            ray.kill(self._controller)
-            while not ray_cluster.is_dead(self._controller._actor_id.hex()):
+            ray.kill(self._controller.handle)
+            while not ray_compat.is_dead(self._controller):
                 time.sleep(BEAT_SECONDS)
-            ray_cluster.withdraw_request(run_id)
-        ray_cluster.release_abandoned_groups()
+            ray_compat.withdraw_request(self._controller)
+        ray_compat.release_abandoned_groups()
         ray.kill(self._mailbox)
 
     def _explain(self, error: BaseException) -> RunError:
@@ -169,33 +221,3 @@ class _Supervisor:
             f"{type(failure).__name__}: {str(failure).strip().partition(chr(10))[0][:300]}\n"
             f"The same command continues the run. If the machine ran out of memory, {memory_advice(self._job)}."
         )
-
-
-class _FileBackend(torch_backend._TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        store = Path(backend_config.directory, unique_stamp())
-        backend = "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo"
-        size = len(worker_group)
-        worker_group.execute(torch_backend._set_torch_distributed_env_vars)
-        setup, rest = torch_backend._setup_torch_process_group, (size, f"file://{store}", backend_config.timeout_s)
-        ray.get([worker_group.execute_single_async(rank, setup, backend, rank, *rest) for rank in range(size)])
-
-
-class _FileConfig(torch_backend.TorchConfig):
-    def __init__(self, directory: str, timeout_s: int) -> None:
-        super().__init__(timeout_s=timeout_s)
-        self.directory = directory
-
-    @property
-    def backend_cls(self) -> type:
-        return _FileBackend
-
-
-@contextmanager
-def torch_config(timeout_seconds: int) -> Iterator[torch_backend.TorchConfig]:
-    """On loopback, workers meet through a file: torch's TCP store listens everywhere, and looks clients up in DNS."""
-    if ray.util.get_node_ip_address() not in ("127.0.0.1", "::1"):
-        yield torch_backend.TorchConfig(timeout_s=timeout_seconds)
-        return
-    with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as directory:
-        yield _FileConfig(directory, timeout_seconds)

@@ -5,7 +5,9 @@ import pickle
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -28,7 +30,7 @@ class Mail:
     activities: dict[int, tuple[int, str | None]] = field(default_factory=dict)
     """Of the ranks heard from since the last collection."""
     controller: Any = None
-    """A reference to the handle of Ray's controller. The handle itself would make the mailbox import Ray Train."""
+    """A reference to Ray's controller. The handle itself would make the mailbox import Ray Train."""
 
     def messages(self) -> list[Any]:
         return [pickle.loads(message) for message in self.sealed]
@@ -54,10 +56,32 @@ class _Mailbox:
         return mail
 
 
-def start_mailbox() -> ActorHandle:
+def start_mailbox(name: str | None = None) -> ActorHandle:
     """On the driver's node, which outlives any worker's."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(num_cpus=0, scheduling_strategy=here)(_Mailbox).remote()
+    return ray.remote(num_cpus=0, scheduling_strategy=here, name=name)(_Mailbox).remote()
+
+
+def post(mailbox: ActorHandle, *messages: object) -> None:
+    mailbox.post.remote(Mail(seal(*messages)))
+
+
+@contextlib.contextmanager
+def stop_requests(mailbox: ActorHandle) -> Iterator[threading.Event]:
+    """An event that is set once the mailbox's driver wants to stop."""
+    stop, closed = threading.Event(), threading.Event()
+
+    def listen() -> None:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            while not (stop.is_set() or closed.wait(BEAT_SECONDS)):
+                if ray.get(mailbox.post.remote(Mail())):
+                    stop.set()
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        yield stop
+    finally:
+        closed.set()
 
 
 _SILENT_SECONDS = 25 * BEAT_SECONDS
@@ -71,12 +95,18 @@ class Fault:
     traceback: str
 
 
-@dataclass(frozen=True)
-class Lost:
-    """The workers have failed, and Ray restarts them if it has retries left."""
+class Workers(Enum):
+    """What has become of the group of workers."""
+
+    STARTED = auto()
+    FAILED = auto()
+    """Ray restarts them if it has retries left."""
+    RETURNED = auto()
+    """The loop has ended by itself."""
+    SHUT_DOWN = auto()
 
 
-Message = Event | Fault | Lost
+Message = Event | Fault | Workers
 
 
 class Heartbeat:

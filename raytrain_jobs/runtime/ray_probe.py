@@ -6,6 +6,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raytrain_jobs.data.listing import files_below
 from raytrain_jobs.data.paths import data_path
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.runtime.placement import Node, Placement
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
 
 _PROBES = ".probes"
@@ -13,10 +14,11 @@ _SHARED = "use a bucket (s3://... or gs://...), or a folder that is mounted on e
 _WAIT_SECONDS = 60
 
 
-def probe_nodes(run: RunFolder, data_root: str) -> None:
-    """Nodes that come later, or do not answer now, are probed when a worker starts on them."""
+def probe_nodes(run: RunFolder, data_root: str, placement: Placement) -> None:
+    """Those that could hold a worker. Nodes that come later, or do not answer now, are probed by their worker."""
     here = ray.get_runtime_context().get_node_id()
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU") and node["NodeID"] != here]
+    others = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here)
+    nodes = [node for node in others if placement.room_on(Node(node["Resources"], node["Labels"]))]
     if not nodes:
         return
     marker = f"{_PROBES}/{unique_stamp()}"

@@ -5,14 +5,17 @@ import logging
 import math
 import os
 import tempfile
+import threading
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
-from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+import ray
 from ray import tune
+from ray.actor import ActorHandle
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule, TrialScheduler
 from ray.tune.search import Searcher
@@ -20,14 +23,20 @@ from ray.tune.search import Searcher
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.errors import RunError
+from raytrain_jobs.events import Queued
+from raytrain_jobs.runtime import ray_compat
+from raytrain_jobs.runtime.placement import Placement, place
 from raytrain_jobs.runtime.process import environment, stop_on_signals
-from raytrain_jobs.runtime.ray_cluster import fit_workers, ray_errors_explained, ray_for, release_abandoned_groups
+from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for
+from raytrain_jobs.runtime.ray_mailbox import start_mailbox, stop_requests
 from raytrain_jobs.runtime.ray_probe import probe_nodes
+from raytrain_jobs.runtime.ray_queue import Queue
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import Search, State, Trial
 
 log = logging.getLogger(__name__)
-TrialFunction = Callable[[dict[str, Any], Callable[[dict[str, Any]], None]], None]
+TrialFunction = Callable[[dict[str, Any], Callable[[dict[str, Any]], None], threading.Event], None]
+"""Takes the trial's config, a way to report, and an event that asks it to save and stop."""
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -35,6 +44,7 @@ _SETTINGS = {
 }
 _MOST_VALIDATIONS = 10**6
 _RELEASE_SECONDS = 5
+_SAVE_SECONDS = 45  # of the minute that a submitted job gets to stop
 
 
 class TrialSource(Protocol):
@@ -47,6 +57,7 @@ class TrialSource(Protocol):
     def next_trial(self, placement: dict[str, Any]) -> dict[str, Any] | None: ...
     def observe(self, name: str, report: Mapping[str, Any]) -> Trial: ...
     def conclude(self, name: str, state: State, error: str | None = None, is_retryable: bool = False) -> None: ...
+    def queued(self, event: Queued) -> None: ...
     def should_end(self) -> bool: ...
 
 
@@ -54,28 +65,29 @@ def run_study(study: TrialSource, trial_function: TrialFunction) -> bool:
     """Returns False if a signal stopped it."""
     job, config = study.job, study.job.tune
     workers = max(1, job.run.worker_range[0])
+    # Ray Train takes longer to start than many a trial, so a trial of one worker is that worker.
+    trial_job = job.with_values({"run.workers": workers} | ({"run.placement_strategy": "PACK"} if workers == 1 else {}))
     with ray_errors_explained(), ExitStack() as stack:
-        is_private = stack.enter_context(ray_for(job))
+        cluster = stack.enter_context(ray_for(job.run))
         wanted = min(config.concurrency or study.trials_left, study.trials_left)
-        cpus, use_gpu, room = fit_workers(job.run, is_private, workers, wanted * workers)
-        probe_nodes(study.folder, job.data.root)
-        # Ray Train takes longer to start than many a trial, so a trial of one worker is that worker.
-        placement = {"workers": 0 if workers == 1 else workers, "cpus": cpus, "gpu": use_gpu}
-        resources = {"cpu": cpus, "gpu": int(use_gpu)} if workers == 1 else {"memory": 10**8}
-        stop = stack.enter_context(stop_on_signals())
-        session = _Session(study, placement, min(wanted, room // workers), stop.is_set)
+        placement = place(trial_job, cluster, runs_at_once=wanted)
+        probe_nodes(study.folder, job.data.root, placement)
+        stack.enter_context(stop_on_signals(stop := threading.Event()))
+        mailbox = start_mailbox(mailbox_name := f"raytrain-jobs-{uuid.uuid4().hex}")
+        stack.callback(ray.kill, mailbox)
+        session = _Session(study, placement, max(1, min(wanted, placement.groups(cluster))), stop, mailbox)
         log.info("%d trials to go, %d at a time.", study.trials_left, session.concurrency)
-        stack.callback(release_abandoned_groups)
+        stack.callback(ray_compat.release_abandoned_groups)
         stack.callback(_session.reset, _session.set(session))
         stack.enter_context(environment(_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(session.concurrency)}))
 
         def trial(config: dict[str, Any]) -> None:
-            _run_trial(trial_function, config)
+            _run_trial(trial_function, config, mailbox_name)
 
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-jobs-", ignore_cleanup_errors=True))
         failures = tune.FailureConfig(max_failures=job.run.retries)
         tune.Tuner(
-            tune.with_resources(trial, resources),
+            tune.with_resources(trial, _trial_resources(placement)),
             tune_config=tune.TuneConfig(
                 search_alg=_Searcher(),
                 scheduler=_Scheduler(),
@@ -84,35 +96,39 @@ def run_study(study: TrialSource, trial_function: TrialFunction) -> bool:
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                storage_path=scratch, stop=_Stopper(), failure_config=failures, callbacks=[_Failures()], verbose=0
+                storage_path=scratch, stop=_Stopper(), failure_config=failures, callbacks=[_Watch()], verbose=0
             ),
         ).fit()
-        if session.is_starved:
-            problem = f"No trial has started or made progress within run.timeout ({job.run.timeout})."
-            raise RunError(f"{problem} The same command continues the search.")
+        if session.error:
+            raise session.error
         return not stop.is_set()
 
 
-def _run_trial(trial_function: TrialFunction, config: dict[str, Any]) -> None:
+def _trial_resources(placement: Placement) -> tune.PlacementGroupFactory:
+    if placement.least > 1:  # the trial only drives a TorchTrainer, which places the workers
+        return tune.PlacementGroupFactory([{"memory": 10**8}])
+    selector = placement.settings.label_selector
+    return tune.PlacementGroupFactory([placement.bundle], bundle_label_selector=[selector] if selector else None)
+
+
+def _run_trial(trial_function: TrialFunction, config: dict[str, Any], mailbox_name: str) -> None:
     os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "120"  # for a stopped trial to clear up before the next begins
     gc.collect()  # what the trial before left in this process
-    trial_function(config, tune.report)
-
-
-class _Key(NamedTuple):
-    """All that Ray's schedulers need of a trial, so that they can also be told of those of earlier starts."""
-
-    trial_id: str
+    with stop_requests(ray.get_actor(mailbox_name)) as stop:
+        trial_function(config, tune.report, stop)
 
 
 class _Session:
     def __init__(
-        self, study: TrialSource, placement: dict[str, Any], concurrency: int, is_stopped: Callable[[], bool]
+        self, study: TrialSource, placement: Placement, concurrency: int, stop: threading.Event, mailbox: ActorHandle
     ) -> None:
-        self.study, self.placement, self.concurrency, self.is_stopped = study, placement, concurrency, is_stopped
+        self.study, self.placement, self.concurrency, self.stop = study, placement, concurrency, stop
         self.live: set[str] = set()
-        self.busy_at = self.released_at = time.monotonic()
-        self.is_starved = False
+        self.statuses: set[str] = set()
+        """Of Tune's live trials."""
+        self.busy_at = self._released_at = time.monotonic()
+        self.error: RunError | None = None
+        self._mailbox, self._queue, self._saved_by = mailbox, Queue(placement, study.queued), math.inf
         config, common = study.job.tune, {"time_attr": "validation", "metric": "score", "mode": study.search.mode}
         self._rule = FIFOScheduler()
         if config.scheduler == "asha":
@@ -125,16 +141,50 @@ class _Session:
         for trial in study.search.trials:
             self.is_poor(trial)
 
+    @property
+    def trial_settings(self) -> dict[str, Any]:
+        """Under `run`, for each trial."""
+        placement = self.placement
+        settled = {"workers": 0 if placement.least == 1 else placement.least, "cpus": placement.cpus}
+        return settled | {"gpu": placement.use_gpu} | ({} if placement.use_gpu else {"gpu_share": 1.0})
+
     def is_poor(self, trial: Trial) -> bool:
         """Tells the rule of the validations that it has not seen."""
-        key, decisions, controller = _Key(trial.name), [], SimpleNamespace(get_live_trials=list)
-        if trial.name not in self._told:
-            self._rule.on_trial_add(controller, key)
-        for number in range(self._told.setdefault(trial.name, 0), len(trial.curve)):
+        decisions = []
+        for number in range(self._told.get(trial.name, 0), len(trial.curve)):
             result = {"validation": number + 1, "score": trial.curve[number][1]}
-            decisions.append(self._rule.on_trial_result(controller, key, result))
+            decisions.append(ray_compat.ask_scheduler(self._rule, trial.name, result, is_first=number == 0))
             self._told[trial.name] = number + 1
+        if None in decisions:
+            log.warning("With Ray %s, tune.scheduler cannot stop trials early.", ray.__version__)
         return TrialScheduler.STOP in decisions
+
+    def is_over(self) -> bool:
+        now = time.monotonic()
+        # Tune may kill a trial's process before that has given its workers back.
+        if self.placement.least > 1 and now - self._released_at > _RELEASE_SECONDS:
+            ray_compat.release_abandoned_groups()
+            self._released_at = now
+        if self.stop.is_set():
+            if self._saved_by == math.inf:
+                self._saved_by = now + _SAVE_SECONDS
+                self._mailbox.collect.remote(stop=True)
+            return TuneTrial.RUNNING not in self.statuses or now > self._saved_by
+        try:
+            self._check_progress()
+        except RunError as error:
+            self.error = error
+        return self.error is not None or self.study.should_end()
+
+    def _check_progress(self) -> None:
+        if self.statuses == {TuneTrial.PENDING} and not ray_compat.has_machines(None):
+            self.busy_at = time.monotonic()
+            self._queue.wait()
+            return
+        self._queue.leave()
+        if time.monotonic() - self.busy_at > seconds(limit := self.study.job.run.timeout):
+            problem = f"No trial has started or made progress within run.timeout ({limit})."
+            raise RunError(f"{problem} The same command continues the search.")
 
 
 # Tune copies and pickles the objects below, so they cannot be handed the session.
@@ -144,9 +194,9 @@ _session: ContextVar[_Session] = ContextVar("session")
 class _Searcher(Searcher):
     def suggest(self, trial_id: str) -> Any:
         session = _session.get()
-        if len(session.live) >= session.concurrency:
+        if len(session.live) >= session.concurrency or session.stop.is_set():
             return None
-        if (config := session.study.next_trial(session.placement)) is None:
+        if (config := session.study.next_trial(session.trial_settings)) is None:
             return Searcher.FINISHED
         session.live.add(trial_id)
         return config
@@ -171,7 +221,10 @@ class _Scheduler(FIFOScheduler):
         return TrialScheduler.CONTINUE
 
 
-class _Failures(tune.Callback):
+class _Watch(tune.Callback):
+    def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: object) -> None:
+        _session.get().statuses = {trial.status for trial in trials if not trial.is_finished()}
+
     def on_trial_error(self, iteration: int, trials: object, trial: TuneTrial, **info: object) -> None:
         cause = str(trial.get_error()).strip().splitlines()[-1][:300]
         error = f"Its process was lost, and run.retries are used up: {cause}"
@@ -183,10 +236,4 @@ class _Stopper(tune.Stopper):
         return False
 
     def stop_all(self) -> bool:
-        session = _session.get()
-        # Tune may kill a trial's process before that has given its workers back.
-        if session.placement["workers"] and time.monotonic() - session.released_at > _RELEASE_SECONDS:
-            release_abandoned_groups()
-            session.released_at = time.monotonic()
-        session.is_starved = time.monotonic() - session.busy_at > seconds(session.study.job.run.timeout)
-        return session.is_starved or session.is_stopped() or session.study.should_end()
+        return _session.get().is_over()

@@ -21,8 +21,9 @@ from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.events import Event, Notice, Saved
 from raytrain_jobs.run_files import CHECKPOINTS, STATUS_FILE
+from raytrain_jobs.runtime import ray_compat, ray_features
 from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine, whole_traceback
-from raytrain_jobs.runtime.ray_mailbox import Fault, Heartbeat
+from raytrain_jobs.runtime.ray_mailbox import Fault, Heartbeat, Workers
 from raytrain_jobs.runtime.ray_probe import problem_here
 from raytrain_jobs.storage import buckets
 from raytrain_jobs.storage.folder import RunFolder
@@ -42,7 +43,8 @@ class _RayWorker(Worker):
     def __init__(self) -> None:
         context = ray.train.get_context()
         self.rank, self.world_size = context.get_world_rank(), context.get_world_size()
-        self.device = ray.train.torch.get_device() if ray.get_gpu_ids() else torch.device("cpu")
+        has_gpu = ray.get_gpu_ids() and torch.cuda.is_available()
+        self.device = ray.train.torch.get_device() if has_gpu else torch.device("cpu")
         self.cpus = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
         self.on_saved: Callable[[int], None] = lambda step: None
         self._had_notice = False
@@ -67,6 +69,8 @@ class _RayWorker(Worker):
         return False
 
     def is_preempted(self) -> bool:
+        if not ray_features.has(ray_features.PREEMPTION_NOTICES, ray.__version__):
+            return False
         self.mark(None)
         had_notice, self._had_notice = self._had_notice, ray.train.get_preemption_info() is not None
         if self._had_notice and not had_notice:
@@ -103,12 +107,24 @@ class _NoticeHandler(logging.Handler):
             self._worker.emit(Notice(text))
 
 
+def require_usable_gpu() -> None:
+    """Ray counts the GPUs that the driver reports, whether or not this build of torch can use them."""
+    if ray.get_gpu_ids() and not torch.cuda.is_available():
+        raise InputError(
+            f"The node {ray.util.get_node_ip_address()} has GPUs, but its torch {torch.__version__} cannot use them; "
+            "`raytrain-jobs doctor` with run.address says why. run.gpu=false trains on its cores."
+        )
+
+
 def train_in_own_trainer(build_task: BuildTask, config: dict[str, Any]) -> None:
     """With no driver of ours, rank 0 resolves the job and holds the run folder."""
-    worker, storage = _RayWorker(), ray.train.get_context().get_storage()
-    run = RunFolder(storage.experiment_fs_path, buckets.with_gcs_folders(storage.storage_filesystem))
+    require_usable_gpu()
     # Ray has changed the working directory; PWD is still where Ray was started.
-    task, opened = build_task(config, Path(os.environ.get("PWD", "."))), None
+    worker, task, opened = _RayWorker(), build_task(config, Path(os.environ.get("PWD", "."))), None
+    if storage := ray_compat.trainer_storage():
+        run = RunFolder(storage[0], buckets.with_gcs_folders(storage[1]))
+    else:
+        run = RunFolder.at(task.job.run.storage).child(ray.train.get_context().get_experiment_name())
     with ExitStack() as stack:
         if worker.rank == 0:
             task = resolve_job(task)
@@ -128,7 +144,9 @@ def train_under_our_driver(
         logging.getLogger(buckets.__name__).addHandler(_NoticeHandler(worker))
         if problem := problem_here(run, STATUS_FILE, task.job.data.root):
             raise InputError(problem)
+        require_usable_gpu()
         train(task, worker, run, callbacks)
+        worker.heartbeat.outbox.append(Workers.RETURNED)
     except Exception as error:
         if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError):
             raise

@@ -16,7 +16,7 @@ from pyarrow import fs
 from pydantic import TypeAdapter
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.run_files import SEARCH_FILE, STATUS_FILE
+from raytrain_jobs.run_files import SEARCH_FILE, STATUS_FILE, TRIALS
 from raytrain_jobs.storage.buckets import Uri, open_bucket, with_retries
 
 
@@ -84,6 +84,12 @@ class RunFolder:
         """The folder that holds this one, and this one's name."""
         path = PurePosixPath(self.root)
         return replace(self, root=str(path.parent)), path.name
+
+    @property
+    def title(self) -> str:
+        """Its name, for people. A trial's begins with its search's."""
+        path = PurePosixPath(self.root)
+        return f"{path.parent.parent.name}/{path.name}" if path.parent.name == TRIALS else path.name
 
     @property
     def is_local(self) -> bool:
@@ -176,19 +182,19 @@ class RunFolder:
                 self.filesystem.move(self.path(name), self.path(target))
             return
         source, copy = self.child(name), self.child(target)
-        sizes = source._file_sizes()
+        sizes = source.file_sizes()
         files = sorted(sizes, key=lambda file: file in last)
         for file in files:
             copy._make_parent(file)
             self.filesystem.copy_file(source.path(file), copy.path(file))
-        for file, _ in sizes.items() - copy._file_sizes().items():
+        for file, _ in sizes.items() - copy.file_sizes().items():
             raise OSError(f"{copy.path(file)} is not a whole copy of {source.path(file)}, so nothing is deleted")
         for file in files:
             self.filesystem.delete_file(source.path(file))
-        if not source._file_sizes():
+        if not source.file_sizes():
             source.delete("")  # the markers of its folders
 
-    def _file_sizes(self) -> dict[str, int]:
+    def file_sizes(self) -> dict[str, int]:
         """Of all files below, hidden ones too, by their path from here."""
         top = self.filesystem.get_file_info(self.root)
         below = fs.FileSelector(self.root, allow_not_found=True, recursive=True)

@@ -20,6 +20,7 @@ from raytrain_jobs.engine.run_setup import require_first_weights, resolve_job, s
 from raytrain_jobs.engine.sampling import check_worker_count
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.errors import InputError, RunError
+from raytrain_jobs.events import Queued
 from raytrain_jobs.run_files import BEST_JOB_FILE, TRIALS, TRIALS_TABLE
 from raytrain_jobs.storage import records, stored
 from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes
@@ -91,6 +92,7 @@ class Study:
         search = open_search(task, as_written, folder, fresh)
         self.job, self.folder, self.search, self.proposer = as_written, folder, search, Proposer(as_written)
         self.show: Callable[[records.Trial], None] = lambda trial: None
+        self.queued: Callable[[Queued], None] = lambda event: None
         self.taken_over = lost
         self._values, self._task = values, task
         for trial in (trial for trial in search.trials if trial.is_retryable):
@@ -143,6 +145,8 @@ class Study:
 
     def observe(self, name: str, report: Mapping[str, Any]) -> records.Trial:
         trial = self._trial(name)
+        if report.get("queued"):
+            self.queued(Queued(f"{name}: {report['queued']}"))
         if report.get("is_heartbeat"):
             return trial
         trial.curve = [(step, score) for step, score in json.loads(report["curve"])]

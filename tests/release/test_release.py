@@ -1,4 +1,4 @@
-"""What release 0.1.1 offered and learned. Its fixtures were written by that release, and are never regenerated."""
+"""What the releases offered and learned. Their fixtures were written by them, and are never regenerated."""
 
 import csv
 import json
@@ -14,6 +14,7 @@ def test_the_public_interface_is_all_there():
     now = interface.facts()
     released = (FIXTURES / "interface.txt").read_text().splitlines()
     assert len(released) > 1000
+    released += (FIXTURES.parent / "release-0.2.0/interface.txt").read_text().splitlines()  # what that one added
     assert sorted(set(released) - set(now)) == []
 
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 import ray
-from ray._private.state import actors
 from ray.util.placement_group import PlacementGroup
+from ray.util.state import list_actors
 
 PATIENCE_SECONDS = 30
 
@@ -31,9 +31,13 @@ def require_all_back():
         pytest.fail(f"The test has left placement groups or resources on the shared Ray: {left}", pytrace=False)
 
 
+def live_actors():
+    return list_actors(filters=[("state", "=", "ALIVE")], raise_on_missing_output=False)
+
+
 def _clear():
-    for actor in actors(actor_state_name="ALIVE").values():
-        if actor["ActorClassName"] == "TrainController":  # it would start its workers again
-            os.kill(actor["Pid"], signal.SIGKILL)
+    for actor in live_actors():
+        if actor.class_name == "TrainController":  # it would start its workers again
+            os.kill(actor.pid, signal.SIGKILL)
     for name in held()[0]:
         ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(name)))

@@ -9,21 +9,17 @@ import time
 
 import psutil
 import pytest
-import ray
 import torch
-from ray._private.state import actors
-from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
-from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import get_or_create_autoscaling_coordinator
 from safetensors.torch import load
 
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError, RunStopped
 from raytrain_jobs.cli import main
 from raytrain_jobs.config.text_files import dump_yaml
-from raytrain_jobs.runtime import ray_cluster as ray_resources
-from raytrain_jobs.runtime import ray_driver
+from raytrain_jobs.runtime import ray_compat, ray_driver
 from raytrain_jobs.runtime.ray_mailbox import Watchdog
-from tests.runtime.leaks import held, require_all_back
+from tests.runtime.leaks import held, live_actors, require_all_back
+from tests.runtime.ray_internals import autoscaler_requests, move_everything, pretend_autoscaler
 from tests.support import (
     REPOSITORY,
     assert_same_weights,
@@ -42,10 +38,6 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 OF_THE_CLUSTER = {"_AutoscalingCoordinatorActor", "_StatsActor"}
 
 
-def autoscaler_requests():
-    return ray.get(get_or_create_autoscaling_coordinator().__ray_call__.remote(lambda self: list(self._ongoing_reqs)))
-
-
 @pytest.mark.parametrize(("name", "workers"), [slow("counting", 1), ("rendering", 2), slow("segmentation", 3)])
 def test_exact_mode_continues_an_in_process_run_to_the_same_bits(tiny_job, name, workers):
     unbroken = raytrain_jobs.train(tiny_job(name), "train.exact=true", "name=unbroken")
@@ -60,10 +52,11 @@ def test_killed_workers_restart_by_themselves_also_during_a_save(toy_job, capsys
     unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
     plan_faults(toy_job, ("kill", 7, 1), ("kill_in_save", 8, 0))
     capsys.readouterr()
-    run = raytrain_jobs.train(toy_job, *overrides, "run.workers=2").run
+    run = raytrain_jobs.train(toy_job, *overrides, "run.workers=auto", "run.queue_timeout=1s").run  # none is needed
     said = capsys.readouterr().err
     assert happened(toy_job) == ["kill-7", "kill_in_save-8"]
     assert (said.count("restarting them"), said.count("Saved step 8."), said.count("incomplete")) == (2, 1, 1)
+    assert [start["workers"] for start in status(run)["starts"]] == [2, 2, 2]  # of 3 cores, for 2 micro-batches
     assert_same_weights(run, unbroken)
     assert history(run, "train", "loss") == history(unbroken, "train", "loss")
     assert [int(path.name.split("-")[1]) for path in checkpoints(run)] == [8, 12]
@@ -108,11 +101,13 @@ def test_a_run_on_google_cloud_storage_outlives_a_killed_worker(toy_job, gcs_buc
 def slow_abort(monkeypatch):
     """Ray's controller stops its cleaner, and then takes far longer than the driver waits."""
 
-    class Slow(ray_driver._ControllerLink):
-        def before_controller_abort(self):
-            time.sleep(300)
+    link = ray_compat.controller_link
 
-    monkeypatch.setattr(ray_driver, "_ControllerLink", Slow)
+    def slow_link(tell):
+        type(callback := link(tell)).before_controller_abort = lambda self: time.sleep(300)
+        return callback
+
+    monkeypatch.setattr(ray_compat, "controller_link", slow_link)
     monkeypatch.setattr(ray_driver, "_GRACEFUL_ABORT_SECONDS", 3, raising=False)
 
 
@@ -144,7 +139,7 @@ def test_a_stop_while_the_workers_start_frees_them_also_if_ctrl_c_is_pressed_aga
         raytrain_jobs.train(toy_job, "run.workers=2")
     require_all_back()
     wait_for(lambda: not autoscaler_requests(), 30)
-    wait_for(lambda: {a["ActorClassName"] for a in actors(actor_state_name="ALIVE").values()} <= OF_THE_CLUSTER, 30)
+    wait_for(lambda: {actor.class_name for actor in live_actors()} <= OF_THE_CLUSTER, 30)
 
 
 @pytest.mark.slow
@@ -174,12 +169,22 @@ def test_what_the_cluster_can_never_give_is_refused_at_once(toy_job, overrides, 
 
 @pytest.mark.slow
 def test_machines_that_an_autoscaler_could_add_are_waited_for_visibly(toy_job, monkeypatch, capsys):
-    config = ClusterConfig(node_group_configs=[NodeGroupConfig(name="large", resources={"CPU": 16}, max_count=2)])
-    monkeypatch.setattr(ray_resources.cluster_state, "get_cluster_config", lambda: config)
-    monkeypatch.setattr(ray_driver, "_REMINDER_SECONDS", 2)
-    with pytest.raises(RunError, match=r"run.timeout \(8s\): the cluster has not given 2 workers"):
-        raytrain_jobs.train(toy_job, "run.workers=2", "run.cpus=16", "run.timeout=8s")
-    assert "Waiting for the cluster to give 2 workers" in capsys.readouterr().err
+    pretend_autoscaler(monkeypatch, {"CPU": 16}, most=2)
+    with pytest.raises(
+        RunError, match=r"run.queue_timeout \(6s\), the cluster has not given 2 workers, each with 16 CPU"
+    ):
+        raytrain_jobs.train(toy_job, "run.workers=2", "run.cpus=16", "run.queue_timeout=6s")
+    assert "give 2 workers, each with 16 CPU. Free on all its nodes: 3 of 3 CPU." in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_restarts_and_ends_on_a_ray_that_has_moved_all_its_private_parts(toy_job, monkeypatch):
+    overrides = ("run.checkpoint_every=4", "train.exact=true")
+    unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
+    plan_faults(toy_job, ("kill", 7, 0))
+    move_everything(monkeypatch)
+    assert_same_weights(raytrain_jobs.train(toy_job, *overrides, "run.workers=1").run, unbroken)
+    assert happened(toy_job) == ["kill-7"]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ import pytest
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.config.text_files import dump_yaml
+from raytrain_jobs.runtime.ray_features import PREEMPTION_NOTICES, has
 from tests.support import COMMAND, assert_same_weights, clean_environment, wait_for, write
 from tests.toy import happened, plan_faults
 
@@ -83,6 +85,7 @@ def test_a_signalled_driver_leaves_nothing_running_and_its_run_continues(
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not has(PREEMPTION_NOTICES, metadata.version("ray")), reason="needs a Ray with preemption notices")
 def test_a_preempted_node_causes_a_save_and_the_run_goes_on_without_it(toy_job, tmp_path):
     toy_job["train"] = {"exact": True}
     unbroken = raytrain_jobs.train(toy_job, "name=unbroken").run

@@ -2,7 +2,11 @@
 
 import errno
 import json
+import os
+import signal
 import subprocess
+import threading
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,10 +16,10 @@ import ray
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import raytrain_jobs
-from raytrain_jobs import InputError, RunError
+from raytrain_jobs import InputError, RunError, RunStopped
 from raytrain_jobs.config.text_files import dump_yaml
 from tests.runtime.leaks import require_all_back
-from tests.support import COMMAND, history, status, wait_for
+from tests.support import COMMAND, checkpoints, history, status, wait_for
 from tests.toy import ToyTask, happened
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -127,6 +131,37 @@ def test_a_search_that_is_killed_continues_without_repeating_a_trial(job, tmp_pa
     assert [[start["step"] for start in status(trial["run"])["starts"]] for trial in trials] == [[0], [0, 8], [0, 8]]
     recorded = json.loads((tmp_path / "runs/toy/search.json").read_text())["trials"][1]["curve"]
     assert [step for step, _ in recorded] == list(range(4, 37, 4))
+
+
+@pytest.mark.slow
+def test_a_search_queues_on_a_busy_cluster_and_its_trials_save_when_it_is_stopped(job, tmp_path, capsys):
+    job["tune"] = {"concurrency": 1, "space": {"optimizer.lr": {"grid": [0.01]}}}
+    others = ray.util.placement_group([{"CPU": 3}])
+    try:
+        ray.get(others.ready())
+        with pytest.raises(RunError, match=r"Within run.timeout \(6s\), the cluster has not given a worker with 1 CPU"):
+            raytrain_jobs.tune(job, "run.timeout=6s")
+        assert (
+            "Waiting for the cluster to give a worker with 1 CPU. Free on all its nodes: 0 of 3"
+            in capsys.readouterr().err
+        )
+    finally:
+        ray.util.remove_placement_group(others)
+
+    def press_ctrl_c():
+        wait_for(lambda: happened(job))
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(3)
+        hold.unlink()
+
+    (hold := tmp_path / "hold-trial-000-5").touch()
+    threading.Thread(target=press_ctrl_c, daemon=True).start()
+    with pytest.raises(RunStopped):
+        raytrain_jobs.tune(job, "run.queue_timeout=1s")
+    assert [path.name[:13] for path in checkpoints(tmp_path / "runs/toy/trials/trial-000")] == ["step-00000006"]
+    assert [trial["state"] for trial in json.loads((tmp_path / "runs/toy/search.json").read_text())["trials"]] == [
+        "running"
+    ]
 
 
 @pytest.mark.slow

@@ -1,14 +1,13 @@
 """Run by test_own_cluster.py in a process of its own: a driver on a cluster that loses one of its two nodes."""
 
 import json
+import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 
-import ray
 from ray.cluster_utils import Cluster
-from ray.core.generated import autoscaler_pb2
 
 import raytrain_jobs
 from raytrain_jobs.runtime.process import environment
@@ -21,9 +20,23 @@ def take_node_away(cluster, node, job):
     """As a cloud takes a spot machine: notice first, and then it is gone."""
     root = Path(job["data"]["root"])
     wait_for(lambda: happened(job) == ["pause-5"], 200)
-    preemption = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")
-    deadline = int(time.time() + 10) * 1000
-    ray._raylet.GcsClient(address=cluster.gcs_address).drain_node(node.node_id, preemption, "a test", deadline)
+    notice = [
+        "--reason",
+        "DRAIN_NODE_REASON_PREEMPTION",
+        "--reason-message",
+        "a test",
+        "--deadline-remaining-seconds",
+        "12",
+    ]
+    drain = [
+        Path(sys.executable).with_name("ray"),
+        "drain-node",
+        "--address",
+        cluster.address,
+        "--node-id",
+        node.node_id,
+    ]
+    subprocess.run([*drain, *notice], check=True)
     time.sleep(4)
     (root / "go-5").touch()
     wait_for(lambda: "pause-8" in happened(job) and checkpoints(root / "runs" / "toy"))
