@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _ANSWER_SECONDS = 15
 _RECONNECT_SECONDS = 120
 _POLL_SECONDS = 0.25
+_ERRAND = "raytrain-jobs-"
 
 
 class Submission(NamedTuple):
@@ -121,9 +122,11 @@ class Jobs:
             )
 
     def submissions(self) -> list[Submission]:
-        """Newest first."""
+        """Newest first, without errands."""
         with self._asking("The cluster does not list its jobs"):
-            jobs = [job for job in self._client.list_jobs() if job.submission_id]
+            jobs = [
+                job for job in self._client.list_jobs() if job.submission_id and _ERRAND not in (job.metadata or {})
+            ]
         return [Submission.of(job) for job in sorted(jobs, key=lambda job: -(job.start_time or 0))]
 
     def submission(self, submission_id: str) -> Submission:
@@ -146,16 +149,19 @@ class Jobs:
 
     @contextmanager
     def errand(self, purpose: str, entrypoint: str, runtime_env: dict[str, Any]) -> Iterator[str]:
-        """A short job that leaves no entry in the cluster's list. Yields its id."""
-        self.submit(identity := f"raytrain-jobs-{purpose}-{uuid.uuid4().hex[:12]}", entrypoint, runtime_env)
+        """A short job, which is stopped if it is still going. Yields its id.
+
+        It stays in the cluster's list: one that is deleted as it ends comes back there as failed.
+        """
+        self.submit(
+            identity := f"{_ERRAND}{purpose}-{uuid.uuid4().hex[:12]}", entrypoint, runtime_env, {_ERRAND: purpose}
+        )
         try:
             yield identity
         finally:
-            with suppress(InputError), self._asking("It stays in the list"):
+            with suppress(InputError):
                 if not self.submission(identity).has_ended:
                     self.stop(identity)
-                self.wait(identity)
-                self._client.delete_job(identity)
 
     def follow(self, submission_id: str, show: Callable[[str], None]) -> Submission:
         """Shows the log in whole lines until the job ends, also across a lost connection."""

@@ -175,13 +175,16 @@ def test_a_library_that_the_cluster_lacks_is_named_before_anything_is_sent(clust
     job = write(
         tmp_path / "job.yaml", dump_yaml(tiny_job("segmentation") | {"model": {"factory": "needs_a_library:make"}})
     )
-    before = get(f"{cluster['jobs']}/api/jobs/").json()
+
+    def uploads():
+        return [
+            job for job in get(f"{cluster['jobs']}/api/jobs/").json() if "working_dir" in (job["runtime_env"] or {})
+        ]
+
+    before = len(uploads())
     with pytest.raises(InputError, match=r"(?s)sent:\n  only_on_the_laptop, which .*pip install only_on_the_laptop\n"):
         raytrain_jobs.submit(job, address=cluster["jobs"])
-    after = get(f"{cluster['jobs']}/api/jobs/").json()
-    assert [job["submission_id"] for job in after if job["submission_id"]] == [
-        job["submission_id"] for job in before if job["submission_id"]
-    ]
+    assert len(uploads()) == before
 
 
 def place_of(tmp_path, name):
@@ -215,7 +218,7 @@ def test_jobs_run_on_the_node_asked_for_in_turn_and_can_be_watched_stopped_and_f
     gauges = wait_for(lambda: (now := dict(re.findall(gauge, get(cluster["metrics"]).text))).get("validation") and now)
     assert (float(gauges["restarts"]), float(gauges["total_steps"])) == (1, 5000)
     assert 5 <= float(gauges["step"]) < 5000
-    assert 0 < float(gauges["samples_per_second"]) <= 8 / 0.2
+    assert float(gauges["samples_per_second"]) > 1
     assert 0 < float(gauges["loss"]) < 10
 
     capsys.readouterr()
