@@ -1,35 +1,74 @@
-"""Keeps decoded samples within a budget."""
+"""Keeps decoded samples within a budget, once for all the processes of a node."""
 
-from collections.abc import Callable
-from dataclasses import is_dataclass
-from typing import Generic, TypeVar
+import io
+import os
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
-from torch.utils.data import get_worker_info
+import torch
+from torch import Tensor
+
+from raytrain_jobs.data.shared_store import Address, SharedStore
 
 T = TypeVar("T")
 
 
 class SampleCache(Generic[T]):
-    """The first to come stay: with samples in shuffled order, replacing them would gain nothing."""
+    """The first to come stay: with samples in shuffled order, replacing them would gain nothing.
+
+    Forked processes share it as it is, and other workers after `join`. What it returns must not be changed in place.
+    """
 
     def __init__(self, load: Callable[[int], T], budget_mb: int) -> None:
-        self._load, self._budget_bytes, self._used_bytes = load, budget_mb * 2**20, 0
-        self._kept: dict[int, T] = {}
+        whole_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._load, self._store = load, SharedStore.create(min(budget_mb * 2**20, whole_memory))
+        self._seen: dict[int, T] = {}
+        """Their arrays lie in the store."""
+
+    @property
+    def address(self) -> Address:
+        return self._store.address
+
+    @property
+    def has_overflowed(self) -> bool:
+        return self._store.has_overflowed
+
+    def join(self, addresses: Iterable[Address]) -> None:
+        """Takes the memory of the first of these caches that is on this node."""
+        self._store = next(filter(None, map(SharedStore.open, addresses)), self._store)
 
     def __call__(self, index: int) -> T:
-        if index in self._kept:
-            return self._kept[index]
-        value = self._load(index)
-        copies = loader.num_workers if (loader := get_worker_info()) else 1  # each loader process has its own
-        if self._used_bytes + (size := _bytes_of(value)) < self._budget_bytes // copies:
-            self._kept[index] = value
-            self._used_bytes += size
-        return value
+        if index in self._seen:
+            return self._seen[index]
+        with self._store.claim(key := repr(index).encode()) as parts:
+            if parts is None:
+                value = self._load(index)
+                if (parts := self._add(key, value)) is None:
+                    return value
+        self._seen[index] = pickle.loads(parts[0], buffers=parts[1:])
+        return self._seen[index]
+
+    def _add(self, key: bytes, value: T) -> list[memoryview] | None:
+        buffers: list[pickle.PickleBuffer] = []
+        try:
+            _Pickler(pickled := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError):  # such as an open file, which is loaded each time
+            return None
+        return self._store.add(key, [pickled.getbuffer(), *(buffer.raw() for buffer in buffers)])
 
 
-def _bytes_of(value: object) -> int:
-    if is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_bytes_of, value.values() if isinstance(value, dict) else value))
-    return getattr(value, "nbytes", 0)
+class _Pickler(pickle.Pickler):
+    """Sets a tensor's memory apart, as NumPy does an array's, so that unpickling copies nothing."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not Tensor or value.layout != torch.strided or not (value.is_cpu and value.numel()):
+            return NotImplemented
+        # The strides stay, since they pick the kernels of an augmentation.
+        dense = value.detach() if value.untyped_storage().nbytes() == value.nbytes else value.detach().clone()
+        memory = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+        return _tensor_in, (pickle.PickleBuffer(memory.data), dense.dtype, dense.shape, dense.stride())
+
+
+def _tensor_in(memory: memoryview, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
