@@ -15,7 +15,16 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _NETWORK_DOWN = (errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENOTCONN)
 _LIBRARIES = (str(Path(__file__).parent.parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 # Gloo and the data loader raise plain RuntimeErrors when another process goes away.
-_LOST_PROCESS_SIGNS = ("/gloo/", "NCCL error", "killed by signal", "exited unexpectedly", "uncorrectable ECC")
+_LOST_PROCESS_SIGNS = ("/gloo/", "NCCL error", "killed by signal", "exited unexpectedly")
+# CUDA's words for a GPU that has failed or is taken. An illegal address or a failed assertion is the job's own fault.
+_FAILED_GPU_SIGNS = (
+    "uncorrectable ecc",
+    "nvlink",
+    "busy or unavailable",
+    "cuda error: unknown error",
+    "cuda unknown error",
+    "cuda driver error: unknown error",
+)
 
 
 def is_lost_machine(error: Exception) -> bool:
@@ -23,7 +32,8 @@ def is_lost_machine(error: Exception) -> bool:
         return _is_network_fault(error)
     if isinstance(error, torch.distributed.DistError):
         return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _LOST_PROCESS_SIGNS)
+    said = str(error) if isinstance(error, RuntimeError) else ""
+    return any(sign in said for sign in _LOST_PROCESS_SIGNS) or any(sign in said.lower() for sign in _FAILED_GPU_SIGNS)
 
 
 def _is_network_fault(error: BaseException | None) -> bool:
