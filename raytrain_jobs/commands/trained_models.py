@@ -4,7 +4,7 @@ import logging
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,8 @@ from raytrain_jobs.config.section import flatten
 from raytrain_jobs.console.progress import counted, progress_console, quietly
 from raytrain_jobs.console.text import printable
 from raytrain_jobs.data.paths import data_path
-from raytrain_jobs.engine.evaluation import Evaluator
+from raytrain_jobs.engine.evaluation import Evaluator, load_groups, scoring_groups
+from raytrain_jobs.engine.kernels import tf32
 from raytrain_jobs.engine.sampling import restored_generators
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import local_device, torch_threads
@@ -40,7 +41,7 @@ from raytrain_jobs.tasks import build_predictor, build_task
 log = logging.getLogger(__name__)
 
 _ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code")
-_DATA_KEYS = ("data.root", "data.format", "data.labels", "data.also_read")
+_DATA_KEYS = ("data.root", "data.format", "data.labels", "data.also_read", "run.loader_processes")
 _USES = {"probabilities": "segmentation runs", "workers": "folders of images", "orbit": "rendering runs"}
 
 
@@ -83,6 +84,8 @@ def open_model(
     stored: dict[str, Any] = weights.job | {"run": {}, "tune": {}}
     for key in ("data.root", "run.code"):
         set_value(stored, key, latest.get(key) or flatten(weights.job).get(key, []))
+    if (latest or flatten(weights.job)).get("run.loader_processes") == 0:  # its samples may not survive a fork
+        set_value(stored, "run.loader_processes", 0)
     if not weights.is_intact:
         log.warning("The weights in %s have been edited or damaged since the run wrote them.", run.location)
     values = read_job(stored, overrides)
@@ -110,7 +113,8 @@ def _name_code(run: RunFolder, values: dict[str, Any], factories: tuple[str, ...
 
 @contextmanager
 def inferring(task: TaskParts) -> Iterator[None]:
-    with restored_generators(local_device(task.job.run.gpu)), torch_threads(task.job.run.local_cpus):
+    device = local_device(task.job.run.gpu)
+    with restored_generators(device), torch_threads(task.job.run.local_cpus), tf32(device, allowed=False):
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -168,10 +172,15 @@ def _score(stored: StoredModel, split: str, results: str, overrides: tuple[str, 
         results += f"-{zlib.crc32(repr(changes).encode()):08x}"  # other data must not replace the run's own scores
     staging = f"{EVAL}/.{unique_stamp()}"
 
-    for index in counted(range(len(samples.names)), "Scoring", console):
-        evaluator.feed(task, model, samples, index, with_picture=task.training.pictures_every_scored_sample)
-        if index in evaluator.pictures:
-            write_picture(stored.run, staging, samples.names[index], evaluator.pictures.pop(index))
+    device, count = local_device(task.job.run.gpu), len(samples.names)
+    pictured = range(count if task.training.pictures_every_scored_sample else 0)
+    groups = load_groups(task, samples, scoring_groups(task, count, device), device, task.job.run.local_cpus)
+    with closing(groups):
+        for index in counted(range(count), "Scoring", console):
+            if index not in evaluator.scores:
+                evaluator.feed(task, model, next(groups), pictured)
+            if index in evaluator.pictures:
+                write_picture(stored.run, staging, samples.names[index], evaluator.pictures.pop(index))
     for index, picture in evaluator.worst.items():
         if picture is not None:
             write_picture(stored.run, staging, samples.names[index], picture)
@@ -307,6 +316,7 @@ class LoadedModel:
     def __init__(self, stored: StoredModel) -> None:
         self._predictor = stored.predictor()
         self._predictor.model.eval()  # weights that do not fit are refused now
+        self._device = local_device(stored.task.job.run.gpu)
         self.job: dict[str, Any] = stored.task.job.model_dump()
         """The resolved job, with the class names under `data.classes`."""
 
@@ -314,7 +324,7 @@ class LoadedModel:
     def __call__(self, source: object) -> dict[str, Any]:
         """Takes a path, a URI, a Pillow image or a uint8 array [H, W, 3]; or an entry of a transforms file."""
         cpus = self._predictor.job.run.cpus
-        with torch_threads(torch.get_num_threads() if cpus == "auto" else cpus):
+        with torch_threads(torch.get_num_threads() if cpus == "auto" else cpus), tf32(self._device, allowed=False):
             result = self._predictor.predict_one(source)
         return {name: value.cpu().numpy() if isinstance(value, Tensor) else value for name, value in result.items()}
 

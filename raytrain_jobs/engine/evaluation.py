@@ -3,23 +3,36 @@
 import copy
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_jobs.engine.sampling import Purpose, seed_generators, share, to_device
-from raytrain_jobs.engine.task import Samples, Summary, TaskParts, Totals, with_losses
+from raytrain_jobs.engine.kernels import tf32
+from raytrain_jobs.engine.loading import load_ahead, loader_processes, loading_threads
+from raytrain_jobs.engine.sampling import HostGenerators, Purpose, seed_generators, share
+from raytrain_jobs.engine.task import (
+    Batch,
+    Samples,
+    ScoresInBatches,
+    StepResult,
+    Summary,
+    TaskParts,
+    Totals,
+    with_losses,
+)
+from raytrain_jobs.engine.transfers import to_device, to_host
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.storage.weights import tensor_checksum
 
 _WORST_KEPT = 5
+_MOST_TOGETHER = 8
 
 
 def add_totals(totals: Totals, more: Totals) -> Totals:
@@ -27,7 +40,7 @@ def add_totals(totals: Totals, more: Totals) -> Totals:
 
 
 def gather_totals(totals: Totals, worker: Worker) -> Totals:
-    return reduce(add_totals, worker.gather({name: value.cpu() for name, value in totals.items()}))
+    return reduce(add_totals, worker.gather(to_host([totals])[0]))
 
 
 def checksum(value: object, start: int = 0) -> int:
@@ -44,6 +57,48 @@ def checksum(value: object, start: int = 0) -> int:
     return reduce(lambda so_far, part: checksum(part, so_far), parts, start)
 
 
+@dataclass(frozen=True)
+class ScoringSample:
+    index: int
+    batch: Batch
+    """Of this one sample, on the device."""
+    checksum: int
+    generators: HostGenerators
+    """As loading left them, so that a task's own draws do not depend on where it was loaded."""
+
+
+def scoring_groups(task: TaskParts, count: int, device: torch.device) -> list[range]:
+    """The samples that are scored together. Rounding depends on the company, so that never depends on the workers.
+
+    A CPU gains nothing by batches, and its workers share single samples more evenly.
+    """
+    in_batches = device.type == "cuda" and isinstance(task.training, ScoresInBatches)
+    size = min(task.job.micro_batch_size, _MOST_TOGETHER) if in_batches else 1
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def load_groups(
+    task: TaskParts, samples: Samples, groups: Sequence[range], device: torch.device, cpus: int
+) -> Generator[list[ScoringSample]]:
+    indices, load = [index for group in groups for index in group], partial(_load_sample, task, samples)
+    processes = min(loader_processes(task.job, device, cpus), len(indices) // 2)
+    with closing(load_ahead(load, indices, processes, device)) as loaded:
+
+        def take(index: int) -> ScoringSample:
+            # What a loader process could not load or send, such as too large an image for /dev/shm, gets a try here.
+            found = to_device(load(index), device) if isinstance(sent := next(loaded), Exception) else sent
+            return ScoringSample(index, **found)
+
+        yield from ([take(index) for index in group] for group in groups)
+
+
+def _load_sample(task: TaskParts, samples: Samples, index: int) -> Batch:
+    seed_generators(task.job.seed, Purpose.SCORING, index)
+    with loading_threads(task.job):
+        sample = samples.load(index)
+        return {"checksum": checksum(sample), "batch": task.data.collate([sample]), "generators": HostGenerators.now()}
+
+
 @dataclass
 class Evaluator:
     """Is fed samples, and then summarised. It keeps no tensor of a sample but the pictures asked for."""
@@ -56,24 +111,37 @@ class Evaluator:
     """Pictures of the few samples with the worst scores."""
     checksums: dict[int, int] = field(default_factory=dict)
 
-    def feed(self, task: TaskParts, model: nn.Module, samples: Samples, index: int, with_picture: bool) -> None:
-        device = next(model.parameters()).device
-        seed_generators(task.job.seed, Purpose.SCORING, index, device=device)
-        self.checksums[index] = checksum(sample := samples.load(index))
-        batch = to_device(task.data.collate([sample]), device)
+    def feed(self, task: TaskParts, model: nn.Module, group: list[ScoringSample], pictured: Container[int]) -> None:
+        """For one of the `scoring_groups`. The host waits once for its scores."""
+        training, device, batches = task.training, next(model.parameters()).device, [sample.batch for sample in group]
+        seed_generators(task.job.seed, Purpose.SCORING, group[0].index, device=device)
+        group[0].generators.restore()
         # Always float32, so that a score does not depend on the machine that computes it.
-        with torch.no_grad():
-            result = task.training.evaluate(model, batch)
-            totals = {name: value.cpu() for name, value in task.training.tally(result.output, batch).items()}
-            self.scores[index] = task.training.score_sample(totals)
-            worst = self.worst_of(task, [*self.worst, index])
-            picture = task.training.preview(result.output, batch) if with_picture or index in worst else None
-        picture = picture if picture is None else picture.cpu()
-        if with_picture and picture is not None:
-            self.pictures[index] = picture
-        self.worst = {number: self.worst.get(number, picture) for number in worst}
-        self.totals = add_totals(self.totals, totals)
-        self.losses[index] = {name: float(value) for name, value in result.named_losses().items()}
+        with torch.no_grad(), tf32(device, allowed=False):
+            if len(group) > 1 and isinstance(training, ScoresInBatches):
+                results = training.evaluate_together(model, batches)
+            else:
+                results = [training.evaluate(model, batch) for batch in batches]
+            tallies = [training.tally(result.output, batch) for result, batch in zip(results, batches, strict=True)]
+            rows = to_host([*tallies, *(result.named_losses() for result in results)])
+            for sample, totals, losses in zip(group, rows, rows[len(group) :], strict=False):
+                self.checksums[sample.index] = sample.checksum
+                self.scores[sample.index] = training.score_sample(totals)
+                self.losses[sample.index] = {name: float(value) for name, value in losses.items()}
+                self.totals = add_totals(self.totals, totals)
+            self._draw(task, group, results, pictured)
+
+    def _draw(
+        self, task: TaskParts, group: list[ScoringSample], results: list[StepResult], pictured: Container[int]
+    ) -> None:
+        worst = self.worst_of(task, [*self.worst, *(sample.index for sample in group)])
+        for sample, result in zip(group, results, strict=True):
+            if sample.index in pictured or sample.index in worst:
+                picture = task.training.preview(result.output, sample.batch)
+                self.worst[sample.index] = picture = picture if picture is None else picture.cpu()
+                if sample.index in pictured and picture is not None:
+                    self.pictures[sample.index] = picture
+        self.worst = {index: self.worst[index] for index in worst}
 
     def merged(self, other: "Evaluator") -> "Evaluator":
         by_sample = {name: rows | vars(other)[name] for name, rows in vars(self).items() if name != "totals"}
@@ -108,11 +176,14 @@ def validate(task: TaskParts, model: nn.Module, worker: Worker) -> Validation | 
     previews = preview_indices(task.job.run.previews, samples.names)
     evaluator = Evaluator()
     model.eval()
-    for index in share(len(samples.names), worker.rank, worker.world_size):
-        if worker.should_stop():
-            break
-        worker.mark(f"validating {samples.names[index]}")
-        evaluator.feed(task, model, samples, index, with_picture=index in previews)
+    groups = scoring_groups(task, len(samples.names), worker.device)
+    mine = [groups[number] for number in share(len(groups), worker.rank, worker.world_size)]
+    with closing(load_groups(task, samples, mine, worker.device, worker.cpus)) as loaded:
+        for group in mine:
+            if worker.should_stop():
+                break
+            worker.mark(f"validating {samples.names[group[0]]}")
+            evaluator.feed(task, model, next(loaded), previews)
     whole = reduce(Evaluator.merged, worker.gather(evaluator))
     if len(whole.scores) < len(samples.names):
         return None

@@ -4,18 +4,21 @@ import math
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.callbacks import WINDOW_STEPS, Callback, RunLogger, is_same_score
 from raytrain_jobs.engine.evaluation import Validation, checksum, gather_totals, validate
+from raytrain_jobs.engine.kernels import deterministic_kernels, training_kernels
+from raytrain_jobs.engine.loading import TrainingLoader
 from raytrain_jobs.engine.optimizers import learning_rate
+from raytrain_jobs.engine.profiling import TimeAccount, Tracer, steps_to_trace
 from raytrain_jobs.engine.run_setup import require_same_samples, settle_hardware, starting_state
-from raytrain_jobs.engine.sampling import Plan, Purpose, load_micro_batches, restored_generators, seed_generators
+from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
 from raytrain_jobs.engine.step import Signals, Stepper, start_training_mode
 from raytrain_jobs.engine.task import Batch, TaskParts, with_losses
-from raytrain_jobs.engine.worker import Worker, deterministic_kernels, fast_gpu_kernels, torch_threads
+from raytrain_jobs.engine.worker import Worker, torch_threads
 from raytrain_jobs.errors import RunError, name_some
 from raytrain_jobs.events import Notice, Saved, Started
 from raytrain_jobs.storage.folder import RunFolder
@@ -39,8 +42,9 @@ def train(task: TaskParts, worker: Worker, run: RunFolder, callbacks: Sequence[C
         loop = _Loop(task, worker, run, callbacks)
         if loop.logger:
             stack.enter_context(closing(loop.logger.history))
-        batches = load_micro_batches(task, loop.plan, worker, loop.progress.step)
-        loop.run(stack.enter_context(closing(batches)))
+        if worker.rank == 0 and task.job.run.profile:
+            loop.callbacks.append(stack.enter_context(closing(loop.tracer())))
+        loop.run(stack.enter_context(closing(loop.loader.batches(loop.progress.step))))
 
 
 class _Loop:
@@ -51,8 +55,16 @@ class _Loop:
         self.progress = self.state.progress
         self.stepper = Stepper(task, self.state, worker)
         self.logger = RunLogger(task, self.plan, self.state, worker, folder) if worker.rank == 0 else None
-        self.callbacks = [self.logger, *callbacks] if self.logger else callbacks
+        self.loader = TrainingLoader(task, worker)
+        self.time = TimeAccount(self.loader, worker, folder, is_resumed=self.progress.step > 0)
+        self.callbacks = [self.logger, self.time, *callbacks] if self.logger else [*callbacks]
         self.saved_at = self.asked_at = time.monotonic()
+
+    def tracer(self) -> Tracer:
+        choice, done, total = self.job.run.profile, self.progress.step, self.plan.total_steps
+        if not (steps := steps_to_trace(choice, done, total)):
+            self.worker.emit(Notice(f"run.profile is {choice}, but the run is at step {done} of {total}: no trace."))
+        return Tracer(steps, self.worker, self.folder)
 
     @property
     def took_last_step(self) -> bool:
@@ -70,10 +82,16 @@ class _Loop:
             signals = Signals() if self.progress.validation_due else self.step(batches)
             preempted = signals.ask_about_preemption and worker.is_preempted()
             # A validation can outlast a grace period, so it is left for the next start.
-            validated = self.progress.validation_due and not (signals.stop or preempted) and self.validate()
+            validated = False
+            if self.progress.validation_due and not (signals.stop or preempted):
+                with self.time.spent_on("validation"):
+                    validated = self.validate()
             stopped = signals.stop or (self.progress.validation_due and not preempted)
             if signals.save or stopped or preempted or self.finished or (validated and not worker.manages_checkpoints):
-                self.save()
+                with self.time.spent_on("saving"):
+                    self.save()
+        if self.logger:
+            self.time.warn_if_starved()
         self.record("finished" if self.finished else "stopped")
 
     def adapt_model(self) -> None:
@@ -97,7 +115,7 @@ class _Loop:
         progress, started = self.progress, time.perf_counter()
         lr = learning_rate(self.plan, progress.step)
         # Only here: validation is in full float32, and its images of many sizes would each be timed anew.
-        with fast_gpu_kernels(self.job.train.exact) if self.worker.device.type == "cuda" else nullcontext():
+        with training_kernels(self.worker.device, self.job.train.exact):
             outcome = self.stepper.take(batches, lr, self.decide() if self.worker.rank == 0 else Signals())
         if outcome.applied:
             self.state.update_average()
@@ -210,4 +228,5 @@ class _Loop:
     def record(self, state: State) -> None:
         if self.logger:
             self.logger.history.flush()
+            self.time.write()
             self.logger.write_status(state)

@@ -1,8 +1,8 @@
 """One update: gradient accumulation over micro-batches, one gradient sync, one small all-reduce and one host sync."""
 
 import math
-import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,10 +12,14 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from raytrain_jobs.engine.evaluation import add_totals, require_sums
 from raytrain_jobs.engine.gradient_sync import DdpSync, OrderedSync
+from raytrain_jobs.engine.kernels import determinism, lacks_determinism
+from raytrain_jobs.engine.loading import loader_processes, uses_streams
 from raytrain_jobs.engine.optimizers import optimized_parameters, set_learning_rate
-from raytrain_jobs.engine.sampling import Purpose, seed_generators, share, to_device
+from raytrain_jobs.engine.sampling import Purpose, seed_generators, share
 from raytrain_jobs.engine.state import TrainState
 from raytrain_jobs.engine.task import Batch, StepResult, TaskParts, Totals
+from raytrain_jobs.engine.timing import Stopwatch
+from raytrain_jobs.engine.transfers import constant
 from raytrain_jobs.engine.worker import AUTOCAST_TYPES, Worker
 
 
@@ -79,6 +83,8 @@ class StepOutcome:
     signals: Signals
     pictures: dict[str, Tensor]
     data_seconds: float
+    sync_seconds: float
+    """What the gradient sync takes beyond the backward pass, with the wait for slower workers."""
 
 
 class _Objective(nn.Module):
@@ -110,23 +116,26 @@ class Stepper:
         self._sync = kind(self._objective, self._parameters, worker, self._job.micro_batches)
         self._statistics = RunningStatistics(state.model, worker.device)
         self._mine = share(self._job.micro_batches, worker.rank, worker.world_size)
+        self._is_strict = self._job.train.exact and worker.device.type == "cuda"
+        on_device = uses_streams(worker.device, loader_processes(self._job, worker.device, worker.cpus))
+        self._data_watch, self._sync_watch = Stopwatch("data", on_device), Stopwatch("gradient sync", on_device)
 
     def take(self, batches: Iterator[Batch], lr: float, signals: Signals) -> StepOutcome:
+        """`batches` are on the device."""
         state, count = self._state, self._job.micro_batches
         totals: Totals = {}
-        data_seconds = 0.0
         for number in self._mine:
             self._worker.mark(f"loading the data of step {state.progress.step + 1}")
-            started = time.perf_counter()
-            batch = to_device(next(batches), self._worker.device)
-            data_seconds += time.perf_counter() - started
-            result = self._forward_and_backward(batch, number)
+            with self._data_watch.running():
+                batch = next(batches)
+            result = self._strictly(batch, number) if self._is_strict else self._forward_and_backward(batch, number)
             with torch.no_grad():
                 totals = add_totals(totals, tallied := self._task.training.tally(result.output, batch))
                 self._sync.add(self._small_vector(result, number, signals))
 
         self._worker.mark(None)
-        summed = self._sync.finish()
+        with self._sync_watch.running() if self._worker.world_size > 1 else nullcontext():
+            summed = self._sync.finish()
         self._worker.mark(f"updating the weights at step {state.progress.step + 1}")
         state.scaler.unscale_(state.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
@@ -149,7 +158,24 @@ class Stepper:
             require_sums(self._task, state.model, tallied)
             state.is_tally_checked = True
         agreed = Signals(*map(bool, read[len(names) : -count]))
-        return StepOutcome(losses, gradient_norm, applied, faulty, agreed, result.image_stats, data_seconds)
+        seconds = self._data_watch.take(), self._sync_watch.take()
+        return StepOutcome(losses, gradient_norm, applied, faulty, agreed, result.image_stats, *seconds)
+
+    def _strictly(self, batch: Batch, number: int) -> StepResult:
+        """Attention takes its deterministic kernels only where torch may raise for an operation that has none."""
+        entries = dict(batch)
+        try:
+            with determinism(warn_only=False):
+                return self._forward_and_backward(batch, number)
+        except RuntimeError as error:
+            if not lacks_determinism(error):
+                raise
+        # Again, and from now on, with only a warning. Exact mode keeps earlier micro-batches' gradients elsewhere.
+        self._is_strict = False
+        self._state.optimizer.zero_grad()
+        self._statistics.take()
+        batch.update(entries)
+        return self._forward_and_backward(batch, number)
 
     def _forward_and_backward(self, batch: Batch, number: int) -> StepResult:
         device, step = self._worker.device, self._state.progress.step
@@ -161,7 +187,10 @@ class Stepper:
                 loss = self._sync.module(iter([batch]))
             if is_last:
                 self._worker.mark(None)  # DDP waits for the others inside the backward pass
-            self._state.scaler.scale(loss * self._sync.loss_weight).backward()
+            # The first layer's gradient is the last to be computed. What follows it is DDP's all-reduce.
+            syncs = is_last and self._sync.module is not self._objective
+            with self._sync_watch.started_by_gradient(self._parameters[0]) if syncs else nullcontext():
+                self._state.scaler.scale(loss * self._sync.loss_weight).backward()
         return self._objective.result
 
     def _small_vector(self, result: StepResult, number: int, signals: Signals) -> Tensor:
@@ -171,8 +200,7 @@ class Stepper:
         statistics = self._statistics.take()
         faults = losses.new_zeros(self._job.micro_batches)
         faults[number] = ~(losses.isfinite().all() & statistics.isfinite().all())
-        flags = torch.tensor(signals, dtype=losses.dtype).to(losses.device, non_blocking=True)
-        return torch.cat([losses, flags, faults, statistics])
+        return torch.cat([losses, constant(signals, losses), faults, statistics])
 
     def _update(self, lr: float, norm: Tensor) -> None:
         state, train = self._state, self._job.train
@@ -181,4 +209,4 @@ class Stepper:
         if train.clip_value:
             nn.utils.clip_grad_value_(self._parameters, train.clip_value)
         set_learning_rate(state.optimizer, lr)
-        state.scaler.step(state.optimizer)
+        state.optimizer.step()  # not through the scaler, which would ask the device again whether all is finite

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -15,6 +16,7 @@ from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import JobT
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.data.validation import checking
 from raytrain_jobs.errors import InputError
 
@@ -36,6 +38,27 @@ def with_losses(values: Mapping[str, T], losses: Mapping[str, T]) -> dict[str, T
     return joined
 
 
+class DeviceSamples(ABC):
+    """Training data that stays on a GPU. It gives the batches of its `Samples`, bit for bit."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The most that `fill` takes on the device. It reads no data."""
+
+    @abstractmethod
+    def fill(self, device: torch.device, threads: int, on_copied: Callable[[str], None]) -> None:
+        """Reads all samples, and tells the name of each."""
+
+    @abstractmethod
+    def load(self, index: int) -> Batch:
+        """In place of `Samples.load`: only the sample's random draws. It may run in a loader process."""
+
+    @abstractmethod
+    def gather(self, draws: Batch) -> Batch:
+        """From collated draws to their batch, both on the device."""
+
+
 @dataclass(frozen=True)
 class Samples:
     """A split of the data: a name for each sample, and how to load the one at an index."""
@@ -43,6 +66,9 @@ class Samples:
     names: Sequence[str]
     load: Callable[[int], Batch]
     """Loads one sample. The global generators of torch, NumPy and Python are seeded for it."""
+    cache: SampleCache | None = field(default=None, kw_only=True)
+    """The one that `load` reads through, for the workers of a node to share."""
+    on_device: DeviceSamples | None = field(default=None, kw_only=True)
 
 
 @dataclass
@@ -213,6 +239,14 @@ class TaskTraining(ABC, Generic[JobT]):
         return None
 
 
+class ScoresInBatches(ABC):
+    """For a `TaskTraining` whose model can take several scoring samples at once."""
+
+    @abstractmethod
+    def evaluate_together(self, model: Any, batches: list[Batch]) -> list[StepResult]:
+        """What `evaluate` gives for each of these batches of one sample, up to rounding."""
+
+
 @dataclass(frozen=True)
 class TaskParts:
     """A job with its task's data and training: all that the loop needs."""
@@ -232,6 +266,10 @@ class TaskParts:
     def resolved(self) -> Self:
         """New parts, for the resolved job. These stay as they are."""
         return self._with_job(self.data.resolved_job())
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """New parts, with these dotted keys changed. None of them may bear on which files are read."""
+        return self._with_job(self.job.with_values(values))
 
     def with_precision(self, precision: str) -> Self:
         return self._with_job(self.job.with_values({"train.precision": precision}))

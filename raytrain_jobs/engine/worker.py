@@ -1,15 +1,12 @@
-"""The place where the loop runs: all that it sees of a runtime, and the device, precision, threads and kernels."""
+"""The place where the loop runs: all that it sees of a runtime, and the device, precision, memory and threads."""
 
 import inspect
-import os
 import platform
 import resource
 import sys
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -109,6 +106,13 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def free_gpu_bytes(device: torch.device) -> int:
+    """0 where the driver does not say."""
+    with suppress(RuntimeError):
+        return torch.cuda.mem_get_info(device)[0]
+    return 0
+
+
 def describe_environment(device: torch.device, threads: int) -> dict[str, Any]:
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     described = {
@@ -131,41 +135,3 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-@contextmanager
-def deterministic_kernels(tell: Callable[[str], None]) -> Iterator[None]:
-    """Passes on, once each, torch's warnings about operations that have no deterministic kernel."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    was_on = torch.are_deterministic_algorithms_enabled()
-    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    show, tell_once = warnings.showwarning, cache(tell)
-
-    def show_or_tell(message: Warning | str, *place: Any, **options: Any) -> None:
-        if "deterministic" in str(message):
-            tell_once(f"train.exact cannot hold: {str(message).partition(', but')[0]}.")
-        else:
-            show(message, *place, **options)
-
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    warnings.showwarning = show_or_tell
-    filling: Any = torch.utils.deterministic
-    was_filling, filling.fill_uninitialized_memory = filling.fill_uninitialized_memory, False  # 5% of a step
-    try:
-        yield
-    finally:
-        warnings.showwarning, filling.fill_uninitialized_memory = show, was_filling
-        torch.use_deterministic_algorithms(was_on, warn_only=was_warn_only)
-
-
-@contextmanager
-def fast_gpu_kernels(exact: bool) -> Iterator[None]:
-    """TF32 in matrix products and, unless the bits must repeat, the convolutions that cuDNN finds fastest."""
-    precision, benchmark = torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark
-    torch.set_float32_matmul_precision("high")
-    torch.backends.cudnn.benchmark = not exact
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
-        torch.backends.cudnn.benchmark = benchmark

@@ -19,6 +19,7 @@ from raytrain_jobs.config.loading import JobT
 from raytrain_jobs.data.images import from_pillow, read_image
 from raytrain_jobs.data.listing import find_images, stem_below
 from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.engine.kernels import tf32
 from raytrain_jobs.engine.sampling import restored_generators
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import local_device
@@ -104,7 +105,7 @@ class ImagePredictor(Predictor[JobT]):
 
     def _predict(self, image: Tensor) -> dict[str, Any]:
         device = next(self.model.parameters()).device  # a user's `build_model` may need gradients
-        with torch.no_grad():
+        with torch.no_grad(), tf32(device, allowed=False):  # here, so that it holds on Ray's workers too
             return self.predict_batch(image[None].to(device))[0]
 
     def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:

@@ -27,6 +27,7 @@ from raytrain_jobs.storage.history import history_parts, latest_previews
 from raytrain_jobs.storage.lock import has_driver
 from raytrain_jobs.storage.records import Scores, Status, is_in_live_search, read_search, read_status, trial_folder
 from raytrain_jobs.storage.stored import stored_values
+from raytrain_jobs.storage.timing import Timing, read_timing
 from raytrain_jobs.storage.weights import best_scores, read_details
 
 _PICTURE_SIZE = (1400, 700)
@@ -82,6 +83,10 @@ class RunReader:
     @cached_property
     def validation(self) -> dict[str, Any]:
         return read_details(self.folder, self.best)
+
+    @cached_property
+    def timing(self) -> Timing:
+        return read_timing(self.folder)
 
     def worst_pictures(self) -> dict[str, str]:
         return self._embedded(self.validation.get("worst", {}))

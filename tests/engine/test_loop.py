@@ -9,7 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import raytrain_jobs
 from raytrain_jobs.config.loading import read_job
-from raytrain_jobs.engine.sampling import Plan, Purpose, seed_generators, to_device
+from raytrain_jobs.engine.sampling import Plan, Purpose, seed_generators
+from raytrain_jobs.engine.transfers import to_device
 from raytrain_jobs.tasks import build_task
 from tests.support import history, needs_gpu, status, weights
 from tests.toy import Network, ToyTask, example, plan_faults

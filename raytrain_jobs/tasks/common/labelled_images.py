@@ -1,6 +1,7 @@
 """What segmentation and counting share: data that is a list of labelled images, and a model on a timm backbone."""
 
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
@@ -13,7 +14,7 @@ from raytrain_jobs.config.own_code import import_own, references
 from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.data.scan import check_pixels, image_sizes, warn_of_shared_files
 from raytrain_jobs.data.splits import Layout, NamedImage, pick_split, settle_splits
-from raytrain_jobs.engine.task import Batch, Samples, Suggestions, TaskData, TaskTraining
+from raytrain_jobs.engine.task import Batch, Samples, ScoresInBatches, StepResult, Suggestions, TaskData, TaskTraining
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.models.backbones import check_backbone
 
@@ -63,7 +64,7 @@ class LabelledImageData(TaskData[ImageJobT], Generic[ImageJobT, RecordT]):
         load = SampleCache(lambda index: self.load_record(records[index]), self.job.run.cache_mb)
         if self.job.data.augment.factory:  # type: ignore[attr-defined]
             augment = _on_a_copy(self.job.call_factory("data.augment.factory"))
-        return Samples([record.name for record in records], lambda index: augment(load(index)))
+        return Samples([record.name for record in records], lambda index: augment(load(index)), cache=load)
 
     def scoring_samples(self, split: str) -> Samples:
         records = self.records(split)
@@ -104,7 +105,7 @@ def _on_a_copy(augment: Callable[[Batch], Batch]) -> Callable[[Batch], Batch]:
     return lambda sample: augment({name: value.clone() for name, value in sample.items()})
 
 
-class BackboneTraining(TaskTraining[ImageJobT]):
+class BackboneTraining(TaskTraining[ImageJobT], ScoresInBatches):
     """Its model has the parts `body`, `head` and `cls`, and normalises images itself."""
 
     class_keys: ClassVar[tuple[str, ...]]
@@ -113,6 +114,37 @@ class BackboneTraining(TaskTraining[ImageJobT]):
     def __init__(self, job: ImageJobT, data: LabelledImageData) -> None:
         super().__init__(job, data)
         check_backbone(job.model)
+
+    @abstractmethod
+    def infer(self, model: nn.Module, images: Tensor) -> Tensor:
+        """The model's outputs for whole images, [B, 3, H, W]."""
+
+    @abstractmethod
+    def scored(self, outputs: Tensor, batch: Batch) -> StepResult:
+        """The losses of a batch's outputs."""
+
+    def step(self, model: nn.Module, batch: Batch) -> StepResult:
+        return self.scored(model(batch["image"]), batch)
+
+    def evaluate(self, model: nn.Module, batch: Batch) -> StepResult:
+        return self.scored(self.infer(model, batch["image"]), batch)
+
+    @property
+    def most_scored_pixels(self) -> float:
+        """In one forward pass. Without gradients, twice a training micro-batch takes about as much memory."""
+        return 2 * self.job.micro_batch_size * self.job.data.augment.crop**2  # type: ignore[attr-defined]
+
+    def evaluate_together(self, model: nn.Module, batches: list[Batch]) -> list[StepResult]:
+        """Only images of one size go together, since padding would change their scores."""
+        by_size, results = defaultdict(list), dict[int, StepResult]()
+        for place, batch in enumerate(batches):
+            by_size[batch["image"].shape[-2:]].append(place)
+        for (height, width), places in by_size.items():
+            count = max(1, int(self.most_scored_pixels // (height * width)))
+            for together in (places[start : start + count] for start in range(0, len(places), count)):
+                outputs = self.infer(model, torch.cat([batches[place]["image"] for place in together])).split(1)
+                results |= {place: self.scored(outputs[row], batches[place]) for row, place in enumerate(together)}
+        return [results[place] for place in range(len(batches))]
 
     def wants_pretrained(self, first_start: bool) -> bool:
         return first_start and self.job.model.pretrained and not self.job.model.init_from

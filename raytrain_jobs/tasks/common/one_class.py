@@ -3,8 +3,9 @@
 Users' subclasses have attributes of their own, so these classes take no further names.
 """
 
+import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -65,6 +66,11 @@ class OneClassParts(TaskParts):
     @classmethod
     def of(cls, task: Task) -> Self:
         return cls(task.job.model_copy(deep=True), task, task)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        task = copy.copy(cast(Task, self.data))
+        task.job = task.job.with_values(values)
+        return self.of(task)
 
     def with_precision(self, precision: str) -> Self:
         self.data.job.train.precision = precision

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from raytrain_jobs.engine.kernels import full_float32
 from raytrain_jobs.engine.task import Batch, Headline, StepResult, Summary, Totals, named_loss
 from raytrain_jobs.inference.tiling import infer
 from raytrain_jobs.tasks.common.labelled_images import BackboneTraining
@@ -33,15 +34,12 @@ class CountingTraining(BackboneTraining[CountingJob]):
             model.get_parameter("cls.bias").data.copy_(self._head.first_bias(self.data.histogram))
         return model
 
-    def step(self, model: nn.Module, batch: Batch) -> StepResult:
-        return self._scored(model(batch["image"]), batch)
+    def infer(self, model: nn.Module, images: Tensor) -> Tensor:
+        return infer(model, images, self.job.model, self.job.model.reduction)
 
-    def evaluate(self, model: nn.Module, batch: Batch) -> StepResult:
-        return self._scored(infer(model, batch["image"], self.job.model, self.job.model.reduction), batch)
-
-    def _scored(self, maps: Tensor, batch: Batch) -> StepResult:
+    def scored(self, maps: Tensor, batch: Batch) -> StepResult:
         density, outputs = maps[:, :1], maps[:, 1:]
-        with torch.autocast(maps.device.type, enabled=False):  # the transport's constants vanish in float16
+        with full_float32(maps.device):  # the transport's constants vanish in float16, and TF32 would blur its plan
             if self.own_loss:
                 loss, parts = named_loss(self.own_loss(density, batch["blocks"], batch["points"]))
             else:

@@ -10,6 +10,9 @@ import torch.nn.functional as F
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
+from raytrain_jobs.engine.kernels import full_float32
+from raytrain_jobs.engine.transfers import constant
+
 _WIDEST_TURN = math.radians(30)
 _DEPTH_OVER_WIDTH = 0.35
 
@@ -58,6 +61,11 @@ class Lens:
             points = cv2.undistortPoints(points, np.eye(3), np.array(self.distortion), criteria=until)
         return points[:, 0]
 
+    def plane_points(self, numbers: np.ndarray) -> np.ndarray:
+        """`to_plane`, for pixels numbered row by row."""
+        rows, columns = np.divmod(numbers, self.width)
+        return self.to_plane(np.stack([columns, rows], axis=1).astype(np.float64))
+
 
 @dataclass(frozen=True, eq=False)
 class Camera:
@@ -87,8 +95,7 @@ class Camera:
 
         Rays bend for the lens, so that images need not be resampled.
         """
-        rows, columns = np.divmod(pixels.numpy(), self.lens.width)
-        plane = self.lens.to_plane(np.stack([columns, rows], axis=1).astype(np.float64))
+        plane = self.lens.plane_points(pixels.numpy())
         directions = plane[:, :1] * self.rotation[0] + plane[:, 1:] * self.rotation[1] + self.rotation[2]
         return torch.from_numpy(self.origin).float().expand(len(pixels), 3), torch.from_numpy(directions).float()
 
@@ -162,9 +169,9 @@ def fit_ndc(cameras: list[Camera], nearest: float) -> tuple[np.ndarray, np.ndarr
 
 def rays_to_ndc(matrix: Tensor, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     """Rays that run from the near plane, at 0, to infinity, at 1."""
-    with torch.autocast(origins.device.type, enabled=False):
+    with full_float32(origins.device):
         starts, ends = F.pad(origins, (0, 1), value=1) @ matrix.T, F.pad(directions, (0, 1)) @ matrix.T
-    ends = torch.where(ends[:, 3:] > 1e-3, ends, ends.new_tensor([1e3, 1e3, 1, 1]))  # what looks away misses the box
+    ends = torch.where(ends[:, 3:] > 1e-3, ends, constant([1e3, 1e3, 1, 1], ends))  # what looks away misses the box
     starts = starts - ends * (starts[:, 2:3] / ends[:, 2:3])
     starts = starts[:, :3] / starts[:, 3:]
     return starts, ends[:, :3] / ends[:, 3:] - starts

@@ -22,6 +22,7 @@ from raytrain_jobs.engine.task import Batch, Samples, Suggestions, TaskData
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import face_forward, fit_ndc, focus_of
 from raytrain_jobs.tasks.rendering.config import NeuralBody, RenderDataConfig, RenderingJob
+from raytrain_jobs.tasks.rendering.device_rays import DeviceRays
 from raytrain_jobs.tasks.rendering.formats.transforms import frame_camera
 from raytrain_jobs.tasks.rendering.pixels import colour_picture, draw_rays, in_silhouette, load_picture, whole_view
 from raytrain_jobs.tasks.rendering.views import PERSON_KEYS, SceneLayout, View, pick_views, with_validation
@@ -87,7 +88,12 @@ class RenderingData(TaskData[RenderingJob]):
     def training_samples(self) -> Samples:
         views, rays = self.records("train"), self.job.micro_batch_size // self.samples_per_micro_batch
         picture = SampleCache(lambda index: load_picture(views[index], self.job.data), self.job.run.cache_mb)
-        return Samples([v.name for v in views], lambda i: draw_rays(views[i], picture(i), rays, self.job.data))
+        return Samples(
+            [view.name for view in views],
+            lambda index: draw_rays(views[index], picture(index), rays, self.job.data),
+            cache=picture,
+            on_device=DeviceRays(views, rays, self.job.data),
+        )
 
     def scoring_samples(self, split: str) -> Samples:
         views = self.records(split)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raytrain_jobs.engine.transfers import to_device
 from raytrain_jobs.models.backbones import own_module
 from raytrain_jobs.tasks.rendering.cameras import Camera, Lens, focus_of, rays_to_ndc
 from raytrain_jobs.tasks.rendering.config import Grid, NeuralBody, RenderingJob
@@ -21,6 +22,7 @@ from raytrain_jobs.tasks.rendering.views import Pose, View, background_value, sc
 from raytrain_jobs.tasks.rendering.volume import composite, intersect_box
 
 _WIDEST_GAP = math.radians(130)
+_RAYS_AT_ONCE = 2**18
 
 
 class Renderer(nn.Module):
@@ -61,12 +63,14 @@ class Renderer(nn.Module):
         posed, device, count = self.field.pose(pose), self.rig.optics.device, camera.lens.width * camera.lens.height
         colours = torch.full((count, 3), self.background, device=device)
         maps = {"rgb_map": colours} | {name: colours.new_zeros(count) for name in ("acc_map", "depth_map", "disp_map")}
-        for pixels in torch.arange(count).split(self._chunk):
-            origins, directions = self.in_field(*(part.to(device) for part in camera.rays(pixels)))
+        for start in range(0, count, _RAYS_AT_ONCE):
+            rays = camera.rays(torch.arange(start, min(start + _RAYS_AT_ONCE, count)))
+            origins, directions = self.in_field(*to_device(rays, device))
             near, far = intersect_box(origins, directions, self.field.bounds(posed))
-            if (hit := near < far).any():
-                for name, values in self.render_rays(origins[hit], directions[hit], posed).items():
-                    maps[name][pixels.to(device)[hit]] = values
+            hits = (near < far).nonzero()[:, 0]
+            for chunk in hits.split(self._chunk) if len(hits) else ():
+                for name, values in self.render_rays(origins[chunk], directions[chunk], posed).items():
+                    maps[name][start + chunk] = values
         return maps
 
 

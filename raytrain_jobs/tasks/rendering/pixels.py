@@ -30,6 +30,10 @@ class Picture:
     pools: list[Tensor | None]
     """Lists of pixels to train on: a person's silhouette, if it shows, and then all usable ones. None is all."""
 
+    @property
+    def pool_sizes(self) -> list[int]:
+        return [len(self.colours if pool is None else pool) for pool in self.pools]
+
 
 def read_silhouette(view: View) -> np.ndarray:
     with opened(cast(Path, view.mask)) as file:
@@ -89,13 +93,17 @@ def load_picture(view: View, config: RenderDataConfig) -> Picture:
     return Picture(camera, colours, scored, [pool.nonzero()[:, 0].int() for pool in pools if pool.any()])
 
 
+def draw_places(pool_sizes: list[int], ray_count: int, config: RenderDataConfig) -> list[Tensor]:
+    """Random places in each of a picture's pools."""
+    on_person = round(ray_count * config.silhouette_share)
+    counts = [on_person, ray_count - on_person] if len(pool_sizes) == 2 else [ray_count]
+    return [torch.randint(size, (count,)) for size, count in zip(pool_sizes, counts, strict=True)]
+
+
 def draw_rays(view: View, picture: Picture, ray_count: int, config: RenderDataConfig) -> Batch:
     """Random pixels of one view: `origins`, `directions` and `colours`, each [rays, 3]."""
-    draws, on_person = [], round(ray_count * config.silhouette_share)
-    counts = [on_person, ray_count - on_person] if len(picture.pools) == 2 else [ray_count]
-    for count, pool in zip(counts, picture.pools, strict=True):
-        drawn = torch.randint(len(picture.colours if pool is None else pool), (count,))
-        draws.append(drawn if pool is None else pool[drawn].long())
+    places = zip(draw_places(picture.pool_sizes, ray_count, config), picture.pools, strict=True)
+    draws = [drawn if pool is None else pool[drawn].long() for drawn, pool in places]
     pixels = torch.cat(draws)
     origins, directions = picture.camera.rays(pixels)
     meta = {"pose": view.pose, "view": view.name}

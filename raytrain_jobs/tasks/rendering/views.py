@@ -4,10 +4,13 @@ import logging
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain_jobs.engine.kernels import full_float32
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig
@@ -38,8 +41,17 @@ class Pose:
         return padded_bounds(self.vertices)
 
     def to_body(self, points: Tensor) -> Tensor:
-        with torch.autocast(points.device.type, enabled=False):
-            return (points - self.translation.to(points)) @ self.rotation.to(points)
+        translation, rotation = (part.to(points, non_blocking=True) for part in (self.translation, self.rotation))
+        with full_float32(points.device):
+            return (points - translation) @ rotation
+
+    @classmethod
+    def from_arrays(cls, frame: int, *vertices_rotation_translation: np.ndarray) -> "Pose":
+        return cls(frame, *(torch.tensor(values, dtype=torch.float32) for values in vertices_rotation_translation))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loader process would move tensors to shared memory, and keep a file open for each as long as it lives."""
+        return Pose.from_arrays, (self.frame, self.vertices.numpy(), self.rotation.numpy(), self.translation.numpy())
 
     # By value, so that a pose that comes back from a loader process finds its cached lattice.
     def __hash__(self) -> int:

@@ -27,13 +27,14 @@ class SegmentationTraining(BackboneTraining[SegmentationJob]):
     def build_model(self, first_start: bool) -> nn.Module:
         return build_model(self.job, self.wants_pretrained(first_start))
 
-    def step(self, model: nn.Module, batch: Batch) -> StepResult:
-        return self._scored(model(batch["image"]), batch)
+    def infer(self, model: nn.Module, images: Tensor) -> Tensor:
+        return infer_logits(model, images, self.job.model)
 
-    def evaluate(self, model: nn.Module, batch: Batch) -> StepResult:
-        return self._scored(infer_logits(model, batch["image"], self.job.model), batch)
+    @property
+    def most_scored_pixels(self) -> float:
+        return super().most_scored_pixels / max(1, *self.job.model.scales) ** 2
 
-    def _scored(self, logits: Tensor, batch: Batch) -> StepResult:
+    def scored(self, logits: Tensor, batch: Batch) -> StepResult:
         labels = batch["mask"].long()
         if self.own_loss:
             loss, terms = named_loss(self.own_loss(logits, labels.masked_fill(labels == IGNORED, _TORCH_IGNORES)))

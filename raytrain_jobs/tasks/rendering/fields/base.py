@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raytrain_jobs.engine.transfers import constant
 from raytrain_jobs.tasks.rendering.views import Pose
 from raytrain_jobs.tasks.rendering.volume import Traced
 
@@ -106,12 +107,12 @@ def corners(rows: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     Positions outside the lattice take the values at its edge.
     """
     _, size_y, size_z = rows.shape
-    last_cell = positions.new_tensor(rows.shape) - 2
+    last_cell = constant(rows.shape, positions) - 2
     cell = torch.minimum(positions.floor().clamp(min=0), last_cell)
     x, y, z = (positions - cell).clamp(0, 1).unbind(1)
     cell_x, cell_y, cell_z = cell.long().unbind(1)
     first = (cell_x * size_y + cell_y) * size_z + cell_z
-    offsets = first.new_tensor([(i * size_y + j) * size_z + k for i, j, k in _CORNERS])
+    offsets = constant([(i * size_y + j) * size_z + k for i, j, k in _CORNERS], first)
     faces, depths = [a * b for a in (1 - x, x) for b in (1 - y, y)], (1 - z, z)
     shares = torch.stack([face * depth for face in faces for depth in depths], dim=1)
     return rows.flatten().index_select(0, (first[:, None] + offsets).flatten()).view(-1, 8), shares
@@ -132,7 +133,7 @@ class _Interpolation(torch.autograd.Function):
         total = gradient.new_zeros(context.table_shape)
         parts = (shares[..., None] * gradient[:, None]).flatten(0, 1)
         total.squeeze(1).index_add_(0, rows.flatten().long(), parts.squeeze(1))
-        total[0] = 0
+        total[0].zero_()
         return total, None, None
 
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raytrain_jobs.engine.transfers import to_device
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering import volume
 from raytrain_jobs.tasks.rendering.config import NeuralBody
@@ -30,12 +31,14 @@ class Level:
 
 def build_levels(active: Tensor, count: int) -> list[Level]:
     """A coarser site q is active if any finer site 2q + k is, with k in {-1, 0, 1} along each axis."""
-    kernel = torch.tensor(list(product((-1, 0, 1), repeat=3)), device=active.device)
+    kernel = to_device(torch.tensor(list(product((-1, 0, 1), repeat=3))), active.device)
+    lattices = [active]
+    while len(lattices) < count:
+        lattices.append(base.dilate(lattices[-1])[::2, ::2, ::2].contiguous())
+    sizes = torch.stack([lattice.count_nonzero() for lattice in lattices]).tolist()  # one wait for all levels
     levels: list[Level] = []
-    for _ in range(count):
-        if levels:
-            active = base.dilate(active)[::2, ::2, ::2].contiguous()
-        rows, sites = base.number_sites(active), active.nonzero()[:, None]
+    for lattice, size in zip(lattices, sizes, strict=True):
+        rows, sites = base.number_sites(lattice), lattice.nonzero_static(size=size)[:, None]
         sources = base.look_up(levels[-1].rows, 2 * sites + kernel) if levels else None
         levels.append(Level(rows, base.look_up(rows, sites + kernel), sources))
     return levels
@@ -84,6 +87,8 @@ class _Lattice:
     lower: Tensor
     """In the body's coordinates."""
     vertex_rows: Tensor
+    vertex_counts: Tensor
+    """Of each row of the finest level."""
     levels: list[Level]
 
 
@@ -97,10 +102,12 @@ def _lattice_of(pose: Pose, voxel_size: float, level_count: int, device: torch.d
             f"model.voxel_size is {voxel_size}, which gives a lattice of {shape} for {level_count} levels "
             "(model.widths); change one of them, and check that the vertices are in metres."
         )
+    sites, lower = to_device([sites, bounds[0]], device)
     active = torch.zeros(shape, dtype=torch.bool, device=device)
-    active[sites.to(device).unbind(1)] = True
-    levels = build_levels(active, level_count)
-    return _Lattice(bounds[0].to(device), base.look_up(levels[0].rows, sites.to(device)).long() - 1, levels)
+    levels = build_levels(active.index_put_(sites.unbind(1), active.new_ones(())), level_count)
+    rows = base.look_up(levels[0].rows, sites).long() - 1
+    counts = rows.new_zeros(len(levels[0].neighbours)).index_add_(0, rows, torch.ones_like(rows))
+    return _Lattice(lower, rows, counts, levels)
 
 
 @dataclass(frozen=True)
@@ -144,7 +151,7 @@ class NeuralBodyField(base.RadianceField):
         if pose is None or len(pose.vertices) != count:
             raise InputError(f"Neural Body needs {count} posed vertices in every frame; check data.root.")
         lattice = _lattice_of(pose, self._config.voxel_size, len(self._config.widths), self.vertex_codes.device)
-        sharing = torch.bincount(lattice.vertex_rows)[:, None]  # vertices in one voxel are averaged
+        sharing = lattice.vertex_counts[:, None]  # vertices in one voxel are averaged
         features = self.vertex_codes.new_zeros(len(sharing), self.vertex_codes.shape[1])
         features = features.index_add(0, lattice.vertex_rows, self.vertex_codes) / sharing
         tables = []
@@ -157,7 +164,7 @@ class NeuralBodyField(base.RadianceField):
         return _Posed(pose, lattice, tables[1:])
 
     def bounds(self, posed: _Posed) -> Tensor:
-        return posed.pose.box.to(self.vertex_codes.device)
+        return to_device(posed.pose.box, self.vertex_codes.device)
 
     def _hidden(self, points: Tensor, posed: _Posed) -> tuple[Tensor, Tensor]:
         """Which of the points are evaluated, and the trunk's output for those."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from raytrain_jobs.engine.transfers import constant
 from raytrain_jobs.tasks.rendering.config import Grid
 from raytrain_jobs.tasks.rendering.fields.base import RadianceField, corners, dilate, interpolate, number_sites
 from raytrain_jobs.tasks.rendering.volume import Traced, intersect_box, sample_weights, transmittance
@@ -45,7 +46,12 @@ class VoxelGrid(RadianceField):
         return {"density": [self.densities], "colour": [self.colours]}
 
     def bounds(self, posed: None = None) -> Tensor:
-        return torch.stack([self.lower, self.lower + self.voxel * (self.lower.new_tensor(self.active.shape) - 1)])
+        return torch.stack([self.lower, self.lower + self.voxel * (constant(self.active.shape, self.lower) - 1)])
+
+    @property
+    def _most_samples(self) -> int:
+        """On a ray along the lattice's diagonal."""
+        return math.ceil(math.hypot(*self.active.shape) / _SAMPLE_SPACING)
 
     def _activate(self, raw: Tensor) -> Tensor:
         """Applied after interpolating, so that a surface can be sharper than a voxel. Zero is nearly clear."""
@@ -60,11 +66,11 @@ class VoxelGrid(RadianceField):
             ray, depths, positions = self._march(origins, directions)
             rows, shares = corners(self.rows, positions)
             # A first look, without gradients, drops what lies behind a surface.
-            slots = _Slots(ray, ray_count)
+            slots = _Slots(ray, ray_count, self._most_samples)
             light = transmittance(slots.scatter(self._activate(interpolate(self.densities, rows, shares)) * gap))
             lit = (slots.collect(light) > _VISIBLE).nonzero()[:, 0]
             ray, depths, rows, shares = (values.index_select(0, lit) for values in (ray, depths, rows, shares))
-        slots = _Slots(ray, ray_count)
+        slots = _Slots(ray, ray_count, self._most_samples)
         weights = sample_weights(slots.scatter(self._activate(interpolate(self.densities, rows, shares)) * gap))
 
         # At first everything is faint, and all of it needs a colour to learn from.
@@ -83,7 +89,7 @@ class VoxelGrid(RadianceField):
         counts = ((far - first) / stride).ceil()
         start = (origins + first[:, None] * directions - self.lower) / self.voxel
         advance = directions * (stride / self.voxel)[:, None]
-        steps = torch.arange(max(1, int(counts.max())), device=origins.device, dtype=torch.float32)
+        steps = torch.arange(_room_for(counts, self._most_samples), device=origins.device, dtype=torch.float32)
         site = torch.zeros((), dtype=torch.int32, device=origins.device)
         for axis, size in enumerate(self.occupied.shape):
             along = torch.addcmul(start[:, axis, None] + 0.5, advance[:, axis, None], steps)
@@ -137,13 +143,19 @@ def _lattice_over(box: Tensor, resolution: int) -> tuple[Tensor, list[int]]:
     return voxel, [max(2, math.ceil(cells - 1e-3) + 1) for cells in (extent / voxel).tolist()]
 
 
-class _Slots:
-    """Lays a list of samples, sorted by ray, out as [rays, most samples on one ray]."""
+def _room_for(counts: Tensor, bound: int) -> int:
+    """At least the largest count. A GPU computes the padding up to `bound` sooner than the host could ask it."""
+    return max(1, int(counts.max())) if counts.is_cpu else bound
 
-    def __init__(self, ray: Tensor, ray_count: int) -> None:
-        counts = torch.bincount(ray, minlength=ray_count)
-        self._shape = (ray_count, max(1, int(counts.max())))
-        row_shift = torch.arange(ray_count, device=ray.device) * self._shape[1] - (counts.cumsum(0) - counts)
+
+class _Slots:
+    """Lays a list of samples, sorted by ray, out as [rays, room for the samples of any ray]."""
+
+    def __init__(self, ray: Tensor, ray_count: int, most_samples: int) -> None:
+        numbers = torch.arange(ray_count + 1, device=ray.device)
+        starts = torch.searchsorted(ray.contiguous(), numbers)
+        self._shape = (ray_count, _room_for(starts.diff(), most_samples))
+        row_shift = numbers * self._shape[1] - starts
         self._places = torch.arange(len(ray), device=ray.device) + row_shift[ray]
 
     def scatter(self, values: Tensor, only: Tensor | None = None, fill: float = 0.0) -> Tensor:

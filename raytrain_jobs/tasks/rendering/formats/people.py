@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-import torch
 from scipy.spatial.transform import Rotation
 
 from raytrain_jobs.config.text_files import MOST_BYTES, parse_yaml, read_text
@@ -92,7 +91,7 @@ def _pose(root: Path, image: PurePosixPath, frame: int) -> Pose:
     with reading(parameters_path):
         rotation = Rotation.from_rotvec(np.array(parameters["Rh"]).reshape(3)).as_matrix()
         translation = np.array(parameters["Th"]).reshape(3)
-    return Pose(frame, *(torch.tensor(values, dtype=torch.float32) for values in (vertices, rotation, translation)))
+    return Pose.from_arrays(frame, vertices, rotation, translation)
 
 
 @data_format("zju_mocap", tasks=["rendering"], looks_like="annots.npy", keys=PERSON_KEYS, order=50)
