@@ -16,7 +16,7 @@ def balls_at(frame):
     return [(turn.apply(centre) + shift, radius, colour) for centre, radius, colour in BALLS], turn, shift
 
 
-def write_person(root):
+def write_person(root, frames=FRAMES):
     poses = [looking_at_origin(2 * math.pi * number / CAMERAS, 0.3) for number in range(CAMERAS)]
     inverses = [np.linalg.inv(pose @ np.diag([1, -1, -1, 1])) for pose in poses]
     focal, centre = SIDE / 2 / math.tan(FIELD_OF_VIEW / 2), (SIDE - 1) / 2
@@ -30,7 +30,7 @@ def write_person(root):
     sphere /= np.linalg.norm(sphere, axis=1, keepdims=True)
     for folder in ("vertices", "params", *(f"{top}camera{n}" for top in ("", "mask_cihp/") for n in range(CAMERAS))):
         (root / folder).mkdir(parents=True)
-    for frame in range(FRAMES):
+    for frame in range(frames):
         balls, turn, shift = balls_at(frame)
         np.save(root / f"vertices/{frame}.npy", np.vstack([c + r * turn.apply(sphere) for c, r, _ in balls]))
         np.save(root / f"params/{frame}.npy", {"Rh": turn.as_rotvec()[None], "Th": shift[None]})
@@ -39,5 +39,5 @@ def write_person(root):
             backdrop = Image.new("RGBA", picture.size, (40, 40, 40))
             Image.alpha_composite(backdrop, picture).convert("RGB").save(root / f"camera{number}/{frame:06d}.png")
             picture.getchannel("A").point(lambda a: a > 127).save(root / f"mask_cihp/camera{number}/{frame:06d}.png")
-    images = [{"ims": [f"camera{number}/{frame:06d}.png" for number in range(CAMERAS)]} for frame in range(FRAMES)]
+    images = [{"ims": [f"camera{number}/{frame:06d}.png" for number in range(CAMERAS)]} for frame in range(frames)]
     np.save(root / "annots.npy", {"cams": cameras, "ims": images})

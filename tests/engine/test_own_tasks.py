@@ -264,3 +264,20 @@ def test_a_model_that_is_built_with_a_backward_pass_predicts(toy_job, tmp_path):
     Image.new("RGB", (5, 3)).save(tmp_path / "a.png")
     raytrain_jobs.predict(raytrain_jobs.train(toy_job, own("Probing")).run, tmp_path / "a.png", out=tmp_path / "out")
     assert (tmp_path / "out/predictions.csv").read_text().split() == ["image,height", "a.png,3"]
+
+
+@pytest.mark.parametrize(
+    ("said", "is_retried"),
+    [
+        ("CUDA error: uncorrectable NVLink error detected during the execution", True),
+        ("CUDA error: uncorrectable ECC error encountered", True),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", True),
+        ("CUDA error: unknown error", True),
+        ("CUDA unknown error - this may be due to an incorrectly set up environment", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+        ("CUDA error: device-side assert triggered", False),
+        ("The decoder met an unknown error", False),
+    ],
+)
+def test_a_failed_gpu_counts_as_a_lost_machine_and_a_faulty_kernel_does_not(said, is_retried):
+    assert is_lost_machine(RuntimeError(said)) == is_retried

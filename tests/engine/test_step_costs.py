@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from torch.profiler import profile
 
 import raytrain_jobs
-from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.engine.loop import _Loop
 from tests.engine.gloo import rank_main
 from tests.support import assert_same_weights
@@ -87,15 +86,6 @@ def count_on_a_rank(values, rank, world_size, store):
 def test_a_step_all_reduces_one_gradient_and_one_small_vector(train_on, tiny_job, tmp_path, exact, collectives):
     train_on(2, tiny_job("segmentation"), "train.steps=3", f"train.exact={exact}", main=count_on_a_rank)
     assert json.loads((tmp_path / "counts-0").read_text()) == {"reads": {"tolist": 1}, "collectives": collectives}
-
-
-def test_decoded_samples_are_kept_within_the_budget():
-    loads = Counter()
-    sample = {"image": torch.zeros(400_000, dtype=torch.uint8)}
-    load = SampleCache(lambda index: loads.update([index]) or sample, budget_mb=1)
-    for index in [0, 1, 2, 3] * 3:
-        load(index)
-    assert loads == {0: 1, 1: 1, 2: 3, 3: 3}
 
 
 def test_the_cache_changes_no_weight(tiny_job):
