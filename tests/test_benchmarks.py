@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,11 +12,15 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks import baselines, jobs
+from benchmarks.gpu import workloads
+from benchmarks.gpu.__main__ import main as gpu_benchmark
+from benchmarks.gpu.workloads import NAMES, Bench
 from benchmarks.measure import Setting, peak_mib, ratio
 from benchmarks.turns import Contender, Seat, race
 from raytrain_jobs.data.images import read_image
+from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.segmentation import data as segmentation_data
-from tests.support import REPOSITORY, clean_environment
+from tests.support import REPOSITORY, clean_environment, needs_no_gpu
 
 
 def test_a_ratio_is_the_median_of_the_rounds_and_is_held_against_its_target():
@@ -77,3 +83,17 @@ def test_the_loop_comparisons_need_no_ray(tmp_path):
     assert all({"value", "target", "met"} <= result.keys() for result in results.values())
     assert results["transport, 1500 points, relative gradient error"]["met"]
     assert results["counting against the plain loop"]["target"] == 1.3
+
+
+@needs_no_gpu
+def test_the_gpu_benchmark_fails_without_a_gpu(tmp_path, capsys):
+    assert gpu_benchmark(["--out", str(tmp_path / "result.json")]) == 2
+    assert "finds no GPU" in capsys.readouterr().err
+    assert not (tmp_path / "result.json").exists()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_gpu_benchmarks_full_sized_jobs_are_valid(tmp_path, name):
+    with patch.multiple(jobs, IMAGES=1), patch.object(workloads, "_small_data", lambda folder, name: folder):
+        job = build_task(Bench(tmp_path, False, nullcontext).full_job(name)).job
+    assert (job.micro_batches, job.run.gpu) == (1, True)
