@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # Keeps another version of Ray off the network, where that tool and the right to use it are at hand.
 LOOPBACK := $(if $(filter 0,$(shell id -u)),$(wildcard $(or $(RAYTRAIN_JOBS_SHARED),../shared)/loopback))
 
-.PHONY: install demo test test-slow test-floors test-oldest-ray format bench docs
+.PHONY: install demo test test-slow test-floors test-oldest-ray test-gpu format bench docs
 
 install: $(INSTALLED)
 
@@ -49,6 +49,10 @@ test-oldest-ray: .oldest-ray/.installed
 	.oldest-ray/bin/python -m pip install --quiet --no-deps $$($(BIN)/python .ci/floors.py | grep '^ray==')
 	realpath .venv/lib/python*/site-packages > $$(echo .oldest-ray/lib/python*/site-packages)/borrowed.pth
 	touch $@
+
+# On a machine with a GPU. It uses .venv if there is one, and else the Python at hand, and installs nothing.
+test-gpu:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only --quiet .

@@ -7,9 +7,9 @@ metadata:
 spec:
   entrypoint: >-
     python -m raytrain_jobs train /app/jobs/segmentation/voc.yaml
-    data.root=s3://my-bucket/data/VOC2012 run.storage=s3://my-bucket/runs run.workers=2
+    data.root=s3://my-bucket/data/VOC2012 run.storage=s3://my-bucket/runs run.workers=2 run.label_selector.pool=gpu
   runtimeEnvYAML: |
-    env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "60"}
+    env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "60", RAYTRAIN_JOBS_STATUS_LINES: "1"}  # for `stop`, and for `status` and `fetch`
   backoffLimit: 3  # each new attempt continues the run
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
@@ -23,7 +23,7 @@ spec:
           serviceAccountName: raytrain-jobs  # with access to the bucket
           containers:
             - name: head
-              image: raytrain-jobs:0.2.0
+              image: raytrain-jobs:0.3.0
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -31,11 +31,17 @@ spec:
         replicas: 2
         minReplicas: 2
         maxReplicas: 2
+        labels: {pool: gpu}
         template:
           spec:
             serviceAccountName: raytrain-jobs
+            terminationGracePeriodSeconds: 120
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
-                image: raytrain-jobs:0.2.0
+                image: raytrain-jobs:0.3.0
+                env:
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "105"}  # to save in, when the pod is evicted
                 resources:
                   limits: {cpu: "7", memory: 28Gi, nvidia.com/gpu: "1"}

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # sbatch cluster/slurm.sh jobs/segmentation/voc.yaml data.root=/shared/VOC2012 run.storage=/shared/runs
-# Starts Ray on the allocation, and trains with one worker a GPU. A requeued job continues its run.
+# Starts Ray on the allocation, and trains with one worker a GPU (run.workers=auto). A requeued job continues its run.
 # Every node needs the Python environment that is active when you submit.
 #SBATCH --job-name=raytrain
 #SBATCH --nodes=2
@@ -25,7 +25,7 @@ for node in "${nodes[@]:1}"; do
   srun --nodes=1 --ntasks=1 --nodelist="$node" "${start[@]}" --address="$address" &
 done
 
-# A run refuses more workers than the cluster has, so all nodes must have joined.
+# A run takes the nodes that are there as it starts, so all nodes must have joined.
 has_nodes='import ray, sys; ray.init(sys.argv[1]); sys.exit(len(ray.nodes()) < int(sys.argv[2]))'
 for _ in {1..60}; do
   python -c "$has_nodes" "$address" "${#nodes[@]}" 2>/dev/null && break
@@ -33,4 +33,4 @@ for _ in {1..60}; do
 done
 
 # With exec, Slurm's signal reaches the driver, which saves and stops.
-exec python -m raytrain_jobs train "$1" run.address="$address" run.workers=$((${#nodes[@]} * (gpus > 0 ? gpus : 1))) "${@:2}"
+exec python -m raytrain_jobs train "$1" run.address="$address" run.workers=auto "${@:2}"

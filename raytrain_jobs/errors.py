@@ -26,6 +26,14 @@ class TransientError(RunError):
     """A fault of the machines, not of the job: the same call is worth a retry."""
 
 
+class QueueTimeout(TransientError):
+    """A busy cluster has not given the workers in time."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem} The same command tries again; a larger run.queue_timeout waits longer.")
+        self.problem = problem
+
+
 @contextmanager
 def explained(kinds: type[Exception] | tuple[type[Exception], ...], problem: str, fix: str) -> Iterator[None]:
     """An exception of these kinds becomes the InputError "problem (its cause); fix."."""

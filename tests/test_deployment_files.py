@@ -5,6 +5,9 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import resources
 
 import jsonschema
@@ -80,6 +83,8 @@ def test_each_version_is_the_pinned_one_and_the_image_copies_real_files():
         text = (CLUSTER / name).read_text()
         assert set(re.findall(r'(?:rayVersion: "|ray\[\w+\]==)([\d.]+)', text)) == {pinned}
         assert set(re.findall(r"raytrain-jobs:(\d[\d.]+)", text)) == {__version__}
+    torch = re.search(r"(?m)^torch==(.*)", (REPOSITORY / "constraints.txt").read_text())[1]
+    assert f"Ray {pinned}, and torch {torch} " in (CLUSTER / "Dockerfile").read_text()
     copied = [
         name
         for line in re.findall(r"(?m)^COPY (.*)", (CLUSTER / "Dockerfile").read_text())
@@ -87,3 +92,36 @@ def test_each_version_is_the_pinned_one_and_the_image_copies_real_files():
     ]
     assert copied
     assert all((REPOSITORY / name).exists() for name in copied)
+
+
+@pytest.mark.parametrize("kind", ["rayjob", "raycluster"])
+def test_a_gpu_pool_has_the_label_that_its_command_asks_for_and_time_to_save(kind):
+    text, spec = (CLUSTER / f"{kind}.yaml").read_text(), read(CLUSTER / f"{kind}.yaml")["spec"]
+    (group,) = spec.get("rayClusterSpec", spec)["workerGroupSpecs"]
+    pod = group["template"]["spec"]
+    variables = {variable["name"]: variable["value"] for variable in pod["containers"][0]["env"]}
+    assert 60 <= int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"]) < pod["terminationGracePeriodSeconds"]
+    assert re.search(r"run\.label_selector\.pool=(\S+)", text)[1] == group["labels"]["pool"]
+
+
+def test_a_spot_notice_sends_the_node_sigterm():
+    asked = []
+
+    class Metadata(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"secret")
+
+        def do_GET(self):
+            asked.append((self.path, self.headers["X-aws-ec2-metadata-token"]))
+            self.send_response(200 if len(asked) > 1 else 404)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Metadata) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        node = ["sh", "-c", "trap 'exit 7' TERM; for _ in $(seq 300); do sleep 0.1; done"]
+        script = [sys.executable, CLUSTER / "spot_notice.py", f"http://127.0.0.1:{server.server_port}/latest"]
+        assert subprocess.run([*script, *node]).returncode == 7
+        server.shutdown()
+    assert asked == [("/latest/meta-data/spot/instance-action", "secret")] * 2

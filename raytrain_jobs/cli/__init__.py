@@ -47,5 +47,5 @@ def _run(arguments: list[str]) -> None:
         print_result(name, result, as_json)
     if name == "check" and result.faults:
         sys.exit(InputError.exit_code)
-    if name == "drill" and not result.identical:
+    if (name == "drill" and not result.identical) or (name == "doctor" and not result.healthy):
         sys.exit(RunError.exit_code)

@@ -51,6 +51,24 @@ def check(job: Job, /, *overrides: str, out: str | None = None, json: Json = Fal
     """
 
 
+def doctor(
+    job: str | None = None,
+    /,
+    *overrides: str,
+    address: str | None = None,
+    runtime_env: str | None = None,
+    json: Json = False,
+) -> None:
+    """Check this machine or a cluster's nodes: versions, GPUs, limits, storage and an all-reduce.
+
+    Args:
+        job: A job file, to also take a few steps and find the largest micro-batch that fits.
+        overrides: Changes to the job, as key=value. Without a job, keys under run: run.address=auto.
+        address: A head's dashboard, as for submit, to check that cluster from outside it.
+        runtime_env: With --address, a YAML file of additions to Ray's runtime environment.
+    """
+
+
 def train(job: Job, /, *overrides: str, fresh: Fresh = False, take_over: TakeOver = False, json: Json = False) -> None:
     """Train a job, or continue its run.
 
@@ -203,6 +221,6 @@ def report(*runs: str, out: str = "report.html", json: Json = False) -> None:
     """
 
 
-_ON_THIS_MACHINE = (demo, init, check, train, drill, eval, predict, export, tune)
+_ON_THIS_MACHINE = (demo, init, check, doctor, train, drill, eval, predict, export, tune)
 for place, command in enumerate([*_ON_THIS_MACHINE, submit, status, logs, stop, fetch, runs, report]):
     app.command(sort_key=place)(command)  # type: ignore[type-var]

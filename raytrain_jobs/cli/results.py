@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 import traceback
+from collections import Counter
 from dataclasses import asdict
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from raytrain_jobs.console.text import PlainConsole, named_numbers, number, prin
 from raytrain_jobs.errors import RunStopped, name_some
 
 if TYPE_CHECKING:
+    from raytrain_jobs.commands.doctor import DoctorResult
     from raytrain_jobs.commands.preparing import CheckResult, InitResult
     from raytrain_jobs.commands.runs import ReportResult, RunsResult
     from raytrain_jobs.commands.submit import SubmitResult
@@ -87,6 +89,19 @@ def _describe_check(console: Console, result: "CheckResult") -> None:
     console.print(f"{len(result.faults)} faults and {len(result.warnings)} warnings.", style="bold")
     if result.sheet:
         console.print(f"Samples: {result.sheet}")
+
+
+def _describe_doctor(console: Console, result: "DoctorResult") -> None:
+    styles = {"ok": None, "warning": "yellow", "failure": "red"}
+    nodes = dict.fromkeys([*(check.node for check in result.checks if check.node), None])
+    for node in nodes:
+        console.print(f"On {node}" if node else "The run", style="bold")
+        for check in (check for check in result.checks if check.node == node):
+            console.print(f"  {check.status:8} {check.name:11} {check.found}", style=styles[check.status])
+            if check.fix:
+                console.print(f"  {'':8} {'fix':11} {check.fix}")
+    counts = Counter(check.status for check in result.checks)
+    console.print(f"{counts['failure']} failures and {counts['warning']} warnings.", style="bold")
 
 
 def _describe_train(console: Console, result: "TrainResult") -> None:

@@ -96,7 +96,7 @@ def submit(
     from raytrain_jobs.runtime.ray_jobs import Jobs, check_runtime_env, job_server
 
     with progress_console() as console:
-        values, checked = _checked_job(job, overrides, tune)
+        values, checked = job_to_send(job, overrides, tune)
         additions = read_additions(Path(runtime_env).expanduser()) if runtime_env else {}
         check_runtime_env(additions)
         url, files = job_server(address, dry_run), code_files(values)
@@ -118,7 +118,9 @@ def submit(
         if dry_run:
             return result
         jobs = Jobs(url)
-        _check_cluster(jobs, checked, Needs.of(checked, tune, sorted(libraries_imported(files))), additions, tune)
+        if not tune:  # whose trials have a fixed size
+            require_features(checked.run, jobs.ray_version)
+        require_installed(jobs, checked, Needs.of(checked, tune, sorted(libraries_imported(files))), additions)
         with working_directory(files) as staging:
             (staging / JOB_FILE).write_text(dump_yaml(values), "utf-8")
             sent = result.runtime_env | {"working_dir": str(staging)}
@@ -135,10 +137,8 @@ def submit(
     return replace(result, status=ending.status)
 
 
-def _check_cluster(jobs: "Jobs", job: Job, needs: Needs, additions: dict[str, Any], searches: bool) -> None:
-    """Of the node that drives the job, and of those that could hold a worker."""
-    if not searches:  # whose trials have a fixed size
-        require_features(job.run, jobs.ray_version)
+def require_installed(jobs: "Jobs", job: Job, needs: Needs, additions: dict[str, Any]) -> None:
+    """On the node that drives the job, and on those that could hold a worker."""
     log.info("Checking what the cluster's nodes have installed.")
     question = {node_survey.QUESTION: json.dumps({"distributions": needs.distributions, "modules": needs.modules})}
     environment = additions | {"env_vars": (additions.get("env_vars") or {}) | question}
@@ -165,8 +165,8 @@ def _check_cluster(jobs: "Jobs", job: Job, needs: Needs, additions: dict[str, An
         raise InputError(f"The cluster lacks what the job needs, and nothing was sent:{listed}\n" + "\n".join(fixes))
 
 
-def _checked_job(job: JobSource, overrides: tuple[str, ...], tune: bool) -> tuple[dict[str, Any], Job]:
-    """The job to send. Its data need not be on this machine."""
+def job_to_send(job: JobSource, overrides: tuple[str, ...], tune: bool = False) -> tuple[dict[str, Any], Job]:
+    """Checked, and with absolute paths. Its data need not be on this machine."""
     values = read_job(job, overrides)
     task = build_task(values)
     check_settings(task.job)

@@ -7,13 +7,14 @@ import json
 import os
 import platform
 from importlib import metadata, util
+from typing import Any
 
 MARK = "raytrain-jobs-survey "
 QUESTION = "RAYTRAIN_JOBS_SURVEY"
 _WAIT_SECONDS = 60
 
 
-def installed(distributions: list[str], modules: list[str]) -> dict[str, object]:
+def installed(distributions: list[str], modules: list[str]) -> dict[str, Any]:
     found = {name: next(iter(metadata.distributions(name=name)), None) for name in distributions}
     return {
         "python": platform.python_version(),

@@ -89,8 +89,12 @@ def existing_ray(address: str) -> Iterator[None]:
         yield
 
 
-def cluster_address(settings: RunSection) -> str | None:
-    """None for a private Ray, or for the one that this process has joined."""
+def is_private(settings: RunSection) -> bool:
+    """Whether `ray_for` would start a Ray."""
+    return not ray.is_initialized() and _address(settings) is None
+
+
+def _address(settings: RunSection) -> str | None:
     address = settings.address or os.environ.get("RAY_ADDRESS")
     return None if address == "local" else address or None
 
@@ -100,7 +104,7 @@ def ray_for(settings: RunSection) -> Iterator[Cluster]:
     """Uses the Ray that this process has joined, or the job's, or a private one."""
     if ray.is_initialized():
         yield _describe_cluster()
-    elif address := cluster_address(settings):
+    elif address := _address(settings):
         with existing_ray(address):
             yield _describe_cluster()
     else:

@@ -38,9 +38,9 @@ def probe_nodes(run: RunFolder, data_root: str, placement: Placement) -> None:
         run.delete(_PROBES)
 
 
-def problem_here(run: RunFolder, marker: str, data_root: str) -> str | None:
-    """`marker` is a file that the driver has written into the run folder."""
-    node, storage = f"the node {ray.util.get_node_ip_address()}", run.split()[0].location
+def problem_here(run: RunFolder, marker: str, data_root: str | None, of_storage: RunFolder | None = None) -> str | None:
+    """`marker` is a file that the driver has written into `run`, whose storage is by default the folder above."""
+    node, storage = f"the node {ray.util.get_node_ip_address()}", (of_storage or run.split()[0]).location
     try:
         if not run.exists(marker):
             return f"run.storage is {storage}, which {node} does not share with the driver; {_SHARED}."
@@ -48,6 +48,8 @@ def problem_here(run: RunFolder, marker: str, data_root: str) -> str | None:
         run.delete(own)
     except OSError as error:
         return f"run.storage is {storage}, which {node} cannot write ({error}); give that node access."
+    if data_root is None:
+        return None
     try:
         root = data_path(data_root)
         if not root.is_dir():

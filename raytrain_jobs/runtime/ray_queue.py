@@ -8,7 +8,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.errors import TransientError
+from raytrain_jobs.errors import QueueTimeout
 from raytrain_jobs.events import Queued
 from raytrain_jobs.runtime.placement import Placement
 
@@ -32,10 +32,8 @@ class Queue:
         self._since = self._since or time.monotonic()
         waited = time.monotonic() - self._since
         if waited > max(seconds(self._limit), _FIRST_NOTICE_SECONDS):
-            raise TransientError(
-                f"Within run.{self._key} ({self._limit}), the cluster has not given {self._placement}. {self._free()} "
-                "The same command tries again; a larger run.queue_timeout waits longer."
-            )
+            problem = f"Within run.{self._key} ({self._limit}), the cluster has not given {self._placement}."
+            raise QueueTimeout(f"{problem} {self._free()}")
         if waited > self._notice_after:
             self._notice_after += _REMINDER_SECONDS
             limit = f"Waited {waited:.0f}s, of {self._limit} at most (run.queue_timeout)."

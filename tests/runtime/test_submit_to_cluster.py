@@ -17,7 +17,17 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
 from raytrain_jobs.config.text_files import dump_yaml
-from tests.support import COMMAND, REPOSITORY, clean_environment, free_port, status, wait_for, weights, write
+from tests.support import (
+    COMMAND,
+    REPOSITORY,
+    clean_environment,
+    free_port,
+    needs_no_gpu,
+    status,
+    wait_for,
+    weights,
+    write,
+)
 from tests.toy import plan_faults
 
 TOKEN = secrets.token_hex(32)
@@ -259,3 +269,23 @@ def test_trials_and_predictions_follow_the_placement_keys(cluster, toy_job, tmp_
         assert "has GPUs, but its torch" in result.stderr
     result = on_a_node(cluster, *predict, "--workers=2", "run.gpu=false", "run.placement_strategy=STRICT_PACK")
     assert "all on one node, but the cluster can hold 1" in result.stderr
+
+
+@pytest.mark.slow
+@needs_no_gpu
+def test_the_doctor_checks_each_node_and_the_network_between_them(cluster, toy_job, tmp_path):
+    toy_job["run"] |= {"workers": 2}
+    result = raytrain_jobs.doctor(toy_job, address=cluster["jobs"])
+    found = {check.name: check.found for check in result.checks}
+    assert (result.healthy, result.largest_micro_batch_size) == (True, 8), result.checks
+    assert "between 2 workers over gloo takes" in found["all-reduce"]
+    assert len({check.node for check in result.checks if check.name == "/dev/shm"}) == 2
+    assert [check.status for check in result.checks if check.name == "GPUs"].count("warning") == 1  # that in the books
+
+    environment = write(tmp_path / "env.yaml", "env_vars: {GLOO_SOCKET_IFNAME: no-such-card}")
+    planted = ("run.gpu=false", "run.storage=/proc/self/cwd/runs")
+    result = raytrain_jobs.doctor(None, *planted, address=cluster["jobs"], runtime_env=environment)
+    failed = {check.name: check for check in result.checks if check.status == "failure"}
+    assert set(failed) == {"storage", "all-reduce"}
+    assert "does not share with the driver" in failed["storage"].found
+    assert "GLOO_SOCKET_IFNAME" in failed["all-reduce"].fix
