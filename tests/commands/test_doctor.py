@@ -88,22 +88,26 @@ def test_a_containers_small_limits_are_named(tmp_path):
 def test_a_job_takes_a_few_steps_and_says_what_fits(tiny_job, tmp_path, monkeypatch):
     job = tiny_job("segmentation")
     job["data"]["augment"]["crop"] = 192  # so that the samples take more than the weights
-    monkeypatch.setattr("raytrain_jobs.runtime.machine_checks.native_precision", lambda device: "fp32")
-    whole = raytrain_jobs.doctor(job, "train.micro_batch_size=8", "train.precision=bf16")
+    whole = raytrain_jobs.doctor(job, "train.micro_batch_size=8")
     assert (whole.healthy, whole.largest_micro_batch_size) == (True, 8)
     assert whole.peak_memory_bytes > 8 * 3 * 192 * 192 * 4  # the images alone
-    assert ("bf16", "warning") in [(check.name, check.status) for check in whole.checks]
     assert not (tmp_path / "runs").exists()
 
     monkeypatch.setattr("raytrain_jobs.engine.capacity.available_host_bytes", lambda: whole.peak_memory_bytes)
-    tight = raytrain_jobs.doctor(job, "train.micro_batch_size=8", "train.precision=bf16")
+    tight = raytrain_jobs.doctor(job, "train.micro_batch_size=8")
     fix = f"train.micro_batch_size={tight.largest_micro_batch_size}"
     assert (
         f"a micro-batch of 8 does not fit; the largest that fits is {tight.largest_micro_batch_size}"
         in failures(tight)["steps"]
     )
     assert fix in failures(tight)["steps"]
-    assert raytrain_jobs.doctor(job, fix, "train.precision=bf16").healthy
+    assert raytrain_jobs.doctor(job, fix).healthy
+
+
+def test_bf16_on_hardware_without_it_is_warned_of(toy_job, monkeypatch):
+    monkeypatch.setattr("raytrain_jobs.runtime.machine_checks.native_precision", lambda device: "fp32")
+    (check,) = [check for check in raytrain_jobs.doctor(toy_job, "train.precision=bf16").checks if check.name == "bf16"]
+    assert (check.status, check.fix) == ("warning", "set train.precision=auto, which is fp32 here")
 
 
 def test_faults_of_the_data_and_of_the_users_code_are_failures(toy_job, tiny_job):

@@ -80,7 +80,10 @@ def test_a_file_as_people_save_it_is_the_same_job(load, content):
         ("schedule.name=multi_step", "schedule.milestones is missing; add it"),
         ("run.gpu=2", "run.gpu is 2, but must be true or false or 'auto'."),
         ("run.workers=[0, 2]", "run.workers[0] is 0, but must be greater than or equal to 1."),
-        ("run.workers=[3, 2]", "run.workers is [3, 2], but must be a whole number or a pair [lowest, highest]."),
+        (
+            "run.workers=[3, 2]",
+            "run.workers is [3, 2], but must be a whole number or a pair [lowest, highest] or 'auto'.",
+        ),
         ("run.checkpoint_every=soon", "must be a whole number or a time such as 30s, 10m or 2h."),
         ("train.micro_batch_size=3", "train.micro_batch_size is 3, which does not divide train.batch_size (8); try 2."),
         (

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from unittest.mock import patch
 
@@ -295,7 +296,9 @@ def test_a_lengthening_that_never_trained_does_not_bind(toy_job):
 def test_a_worker_that_finds_other_samples_than_the_driver_refuses(toy_job):
     run = raytrain_jobs.train(toy_job).run
     with pytest.raises(InputError, match="the train split gained sample-40"):
-        train_in_process(build_task(read_job(run / "job.yaml", ["data.count=41"])), RunFolder.at(run), print, ())
+        train_in_process(
+            build_task(read_job(run / "job.yaml", ["data.count=41"])), RunFolder.at(run), print, (), threading.Event()
+        )
 
 
 def test_weights_that_overflow_are_not_saved(toy_job, tmp_path):

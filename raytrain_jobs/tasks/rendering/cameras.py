@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cv2
 import numpy as np
@@ -58,7 +59,8 @@ class Lens:
             points = cv2.fisheye.undistortPoints(points, np.eye(3), np.array(self.distortion))
         elif any(self.distortion):
             until = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 50, 1e-10)
-            points = cv2.undistortPoints(points, np.eye(3), np.array(self.distortion), criteria=until)
+            undistort: Any = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # its name in OpenCV 4
+            points = undistort(points, np.eye(3), np.array(self.distortion), R=None, P=None, criteria=until)
         return points[:, 0]
 
     def plane_points(self, numbers: np.ndarray) -> np.ndarray:

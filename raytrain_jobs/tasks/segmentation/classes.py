@@ -228,7 +228,8 @@ def _with_colours(layout: MaskLayout, path: Path, config: SegDataConfig) -> Mask
         if are_indices and not masks.has_colours(record.mask):
             lookup = np.array([*classes.values(), *range(len(classes), 2**16)], np.int32)
             return lookup[masks.read_mask(record.mask).clip(0, 2**16 - 1)]
-        present, places = np.unique(masks.read_colours(record.mask), return_inverse=True)
+        present, places = np.unique(colours := masks.read_colours(record.mask), return_inverse=True)
+        places = places.reshape(colours.shape)  # flat in NumPy 1
         unknown = [tuple(colour.to_bytes(3)) for colour in present.tolist() if colour not in classes]
         if unknown and config.unknown_colors == "refuse":
             problem = f"{record.mask} has colours that {path.name} lacks: {name_some(unknown, 3)}"

@@ -145,4 +145,4 @@ def test_transformers_take_any_size_or_are_refused_before_training():
     model = model_of(architecture="fpn", backbone="swin_tiny_patch4_window7_224")[1].eval()
     assert model(torch.zeros(1, 3, 70, 100)).shape == (1, 3, 70, 100)
     with pytest.raises(InputError, match="does not give such features at any image size"):
-        model_of(backbone="test_maxvit")
+        model_of(backbone="maxvit_nano_rw_256")
