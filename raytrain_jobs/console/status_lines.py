@@ -5,6 +5,7 @@
 
 import math
 import os
+import re
 import time
 from contextlib import suppress
 from typing import IO, Self
@@ -49,7 +50,8 @@ def last_progress(log: str) -> Progress:
 
 
 def without_status_lines(log: str) -> str:
-    return "".join(line for line in log.splitlines(keepends=True) if not line.startswith(_PREFIX))
+    """And without the colour codes that Ray puts into its own lines."""
+    return re.sub(rf"(?m)^{_PREFIX}.*\n?|\x1b\[[\d;]*m", "", log)
 
 
 class _StatusLines:

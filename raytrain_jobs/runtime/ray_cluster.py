@@ -49,8 +49,18 @@ def private_settings() -> Iterator[dict[str, str]]:
         yield {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
 
 
+class _StandardError:
+    """Whatever that is now. Ray's log handlers keep the one that they were imported under, which may be closed."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
 @contextmanager
 def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[None]:
+    for handler in (one for name in ("ray", "ray.data", "ray.tune") for one in logging.getLogger(name).handlers):
+        if isinstance(handler, logging.StreamHandler) and type(handler).__module__.startswith("ray."):
+            handler.stream = _StandardError()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         with environment(daemon_environment), ray_compat.without_uv_upload(), ray_compat.daemons_in_own_session():

@@ -199,8 +199,9 @@ class Jobs:
 
 @contextmanager
 def _without_chatter() -> Iterator[None]:
+    before = logging.root.manager.disable
     logging.disable(logging.INFO)
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

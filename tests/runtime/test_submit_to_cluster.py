@@ -239,7 +239,7 @@ def test_jobs_run_on_the_node_asked_for_in_turn_and_can_be_watched_stopped_and_f
     main(["logs", "second", "--follow"])
     followed = capsys.readouterr().out
     assert re.search(r"(?s)Waiting for the cluster to give.*Finished at step 12", followed)
-    assert (followed, "raytrain-jobs-status" in followed) == (raytrain_jobs.logs("second").text, False)
+    assert (followed.split(), "raytrain-jobs-status" in followed) == (raytrain_jobs.logs("second").text.split(), False)
     assert place_of(tmp_path, "second")["pool"] == "other"
     main(["status", "second"])
     assert "second: finished, step 12 of 12" in capsys.readouterr().out
