@@ -124,7 +124,8 @@ def submit(
         with working_directory(files) as staging:
             (staging / JOB_FILE).write_text(dump_yaml(values), "utf-8")
             sent = result.runtime_env | {"working_dir": str(staging)}
-            jobs.submit(identity, result.entrypoint, sent, metadata={NAME_KEY: checked.name})
+            names = dict.fromkeys((NAME_KEY, "job_name"), checked.name)  # the dashboard shows the second
+            jobs.submit(identity, result.entrypoint, sent, names)
         log.info("Submitted %s to %s.", identity, url)
         if detach:
             return replace(result, status="SUBMITTED")
