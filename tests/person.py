@@ -12,7 +12,7 @@ SIDE, FRAMES, CAMERAS = 32, 3, 6
 
 
 def balls_at(frame):
-    turn, shift = Rotation.from_rotvec([0, 0, 0.3 * frame]), np.array([0.05 * frame, 0, 0])
+    turn, shift = Rotation.from_rotvec([0, 0, 0.3 * frame]), np.array([0.05 * (frame % 10), 0, 0])
     return [(turn.apply(centre) + shift, radius, colour) for centre, radius, colour in BALLS], turn, shift
 
 

@@ -48,10 +48,12 @@ def curve(run: Path | str, name: str) -> dict[int, float]:
 
 
 def require_same_bits(run: Path | str, other: Path | str) -> dict:
-    found, expected = (read_weights(RunFolder.at(one), "last").tensors for one in (run, other))
+    both = [read_weights(RunFolder.at(one), "last") for one in (run, other)]
+    found, expected = (one.tensors for one in both)
     differing = [name for name in expected if not torch.equal(found[name], expected[name])]
     require(not differing, f"{len(differing)} of {len(expected)} tensors differ, such as {differing[:3]}")
-    return {"identical_tensors": len(expected)}
+    scores = require_close("val_loss", *(one.scores.metrics["loss"] for one in both), tolerance=0)
+    return {"identical_tensors": len(expected)} | scores
 
 
 def require_same_losses(run: Path | str, other: Path | str) -> dict:

@@ -28,7 +28,7 @@ from tests.person import write_person
 NAMES = ("segmentation", "counting", "grid", "nerf", "neural_body")
 _TASKS = {name: name if name in ("segmentation", "counting") else "rendering" for name in NAMES}
 _WRITERS = {
-    "segmentation": partial(segmentation_demo.write_data, train_count=32, val_count=4),
+    "segmentation": partial(segmentation_demo.write_data, train_count=32, val_count=6),
     "counting": partial(counting_demo.write_data, train_count=32, val_count=4),
     "grid": partial(rendering_demo.write_data, train_count=16, val_count=2, side=32),
     "nerf": partial(rendering_demo.write_data, train_count=16, val_count=2, side=32),

@@ -41,7 +41,7 @@ from raytrain_jobs.tasks import build_predictor, build_task
 log = logging.getLogger(__name__)
 
 _ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code")
-_DATA_KEYS = ("data.root", "data.format", "data.labels", "data.also_read", "run.loader_processes")
+_EVAL_KEYS = ("data.root", "data.format", "data.labels", "data.also_read", "run.loader_processes")
 _USES = {"probabilities": "segmentation runs", "workers": "folders of images", "orbit": "rendering runs"}
 
 
@@ -84,8 +84,8 @@ def open_model(
     stored: dict[str, Any] = weights.job | {"run": {}, "tune": {}}
     for key in ("data.root", "run.code"):
         set_value(stored, key, latest.get(key) or flatten(weights.job).get(key, []))
-    if (latest or flatten(weights.job)).get("run.loader_processes") == 0:  # its samples may not survive a fork
-        set_value(stored, "run.loader_processes", 0)
+    # But a task's samples may not bear more loader processes than it has trained with.
+    set_value(stored, "run.loader_processes", (latest or flatten(weights.job)).get("run.loader_processes", "auto"))
     if not weights.is_intact:
         log.warning("The weights in %s have been edited or damaged since the run wrote them.", run.location)
     values = read_job(stored, overrides)
@@ -152,7 +152,7 @@ def eval(
     if split not in ("train", "val", "test", "all"):
         raise InputError(f"split is {split!r}, but must be train, val, test or all.")
     with progress_console() as console:
-        stored = open_model(run, weights, overrides, refuse_code, _DATA_KEYS, ("data.factory", "loss.factory"))
+        stored = open_model(run, weights, overrides, refuse_code, _EVAL_KEYS, ("data.factory", "loss.factory"))
         if stored.run.is_file(""):
             raise InputError(f"{stored.run.location} is a weights file; give its run folder, where the scores go.")
         try:

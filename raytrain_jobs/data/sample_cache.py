@@ -1,7 +1,6 @@
 """Keeps decoded samples within a budget, once for all the processes of a node."""
 
 import io
-import os
 import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
@@ -21,8 +20,7 @@ class SampleCache(Generic[T]):
     """
 
     def __init__(self, load: Callable[[int], T], budget_mb: int) -> None:
-        whole_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._load, self._store = load, SharedStore.create(min(budget_mb * 2**20, whole_memory))
+        self._load, self._store = load, SharedStore.create(budget_mb * 2**20)
         self._seen: dict[int, T] = {}
         """Their arrays lie in the store."""
 

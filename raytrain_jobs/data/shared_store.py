@@ -6,6 +6,7 @@ The file has no name, so it takes nothing from /dev/shm and goes with the last p
 import fcntl
 import mmap
 import os
+import resource
 import struct
 import tempfile
 import uuid
@@ -40,12 +41,15 @@ class SharedStore:
 
     @classmethod
     def create(cls, size: int) -> Self:
-        """Memory is taken as entries come."""
+        """Memory is taken as entries come, up to `size` bytes, the machine's memory or `ulimit -f`."""
+        size = min(_ALIGNMENT + size, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        if (most := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+            size = min(size, most)
         name = f"raytrain-jobs-{uuid.uuid4().hex}"
         on_linux = hasattr(os, "memfd_create")
         with os.fdopen(os.memfd_create(name), "r+b") if on_linux else tempfile.TemporaryFile() as file:
             file.write(_HEADER.pack(_ALIGNMENT, False))
-            file.truncate(_ALIGNMENT + size)
+            file.truncate(size)
             return cls(os.dup(file.fileno()), name)
 
     @property

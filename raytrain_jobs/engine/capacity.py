@@ -126,7 +126,9 @@ def _by_trying(task: TaskParts, device: torch.device) -> Capacity:
 
     def attempt(task: TaskParts, count: int = 1) -> tuple[int, float] | None:
         measured = None
-        with suppress(torch.OutOfMemoryError, *_refusals_of_one_sample(task, own_size)):
+        # Above a size that works, cuDNN's and cuBLAS's own failures to allocate, and 32-bit limits, count too.
+        too_large = RuntimeError if task.job.micro_batch_size > own_size else torch.OutOfMemoryError
+        with suppress(too_large, *_refusals_of_one_sample(task, own_size)):
             measured = take_steps(task, count)
         gc.collect()
         torch.cuda.empty_cache()

@@ -31,6 +31,8 @@ _SHARED_MEMORY_SIGNS = ("</torch_", "out of shared memory")  # torch's name for 
 def loader_processes(job: Job, device: torch.device, cpus: int) -> int:
     if job.run.loader_processes != "auto":
         return job.run.loader_processes
+    if multiprocessing.current_process().daemon:  # as in a multiprocessing.Pool, which may start no process
+        return 0
     # On few cores, a loader only takes time from the model.
     return min(_MOST_AUTO_PROCESSES, cpus - 1 if device.type == "cuda" else cpus // 4)
 

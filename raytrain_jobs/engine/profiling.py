@@ -53,8 +53,11 @@ class TimeAccount(Callback):
         if self._has_warned or not self._timing.is_starved:
             return
         self._has_warned, cache, cpus = True, self._loader.samples.cache, self._worker.cpus
-        fix = f"raise run.loader_processes (now {self._loader.processes})"
-        if self._loader.processes + 1 >= cpus:
+        processes = self._loader.processes
+        fix = f"raise run.loader_processes (now {processes})"
+        if processes >= cpus:
+            fix = f"raise run.cpus (now {cpus}), so that each of run.loader_processes (now {processes}) has a core"
+        elif processes == cpus - 1:
             fix += f", and run.cpus (now {cpus}) so that each has a core"
         if cache and cache.has_overflowed:
             fix = f"raise run.cache_mb, which the decoded images do not fit, or {fix}"

@@ -30,12 +30,17 @@ def constant(values: Any, like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
+def _as_tensor(value: Tensor | float) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+
+
 def to_host(rows: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
-    """Small tensors of any types, in one copy, and so with one wait."""
+    """Small tensors of any types, in one copy, and so with one wait. Plain numbers become tensors."""
 
     def is_packed(value: Tensor) -> bool:
         return not value.is_cpu and value.layout == torch.strided and value.numel() > 0
 
+    rows = [{name: _as_tensor(value) for name, value in row.items()} for row in rows]
     packed = [value for row in rows for value in row.values() if is_packed(value)]
     parts = [value.new_empty(value.shape).copy_(value).view(-1).view(torch.uint8) for value in packed]
     arrived = iter(torch.cat(parts).cpu().split([len(part) for part in parts]) if parts else ())

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -105,7 +106,8 @@ class Drawing(ToyTask):
         return Samples(samples.names, load)
 
     def evaluate(self, model, batch):
-        return self.step(model, batch | {"x": batch["x"] + batch["noise"] - torch.rand(())})
+        result = self.step(model, batch | {"x": batch["x"] + batch["noise"] - torch.rand(())})
+        return replace(result, loss_stats={"plain_number": 0.1})
 
 
 def test_scoring_loads_ahead_with_the_same_draws_scores_and_checksums(toy_job, tmp_path):
@@ -120,11 +122,11 @@ def test_scoring_loads_ahead_with_the_same_draws_scores_and_checksums(toy_job, t
 
     job = read_job(toy_job, [f"task={__name__}:Drawing", "train.steps=3"])
     in_line = raytrain_jobs.train(job, "run.loader_processes=0")
-    assert loaders() == 0
+    assert (loaders(), in_line.metrics["plain_number"]) == (0, pytest.approx(0.1, rel=1e-12))
     ahead = raytrain_jobs.train(job, "name=ahead", "run.loader_processes=2")
     assert (loaders(), ahead.metrics) == (2, in_line.metrics)
     assert details(ahead.run) == details(in_line.run) != []
-    # `eval` takes loader processes on eight cores, unless the run has said that its samples cannot have any.
+    # `eval` takes as many as the run was told to, whatever the cores.
     assert (raytrain_jobs.eval(ahead.run, "run.cpus=8").metrics, loaders()) == (in_line.metrics, 2)
     assert (raytrain_jobs.eval(in_line.run, "run.cpus=8").metrics, loaders()) == (in_line.metrics, 0)
 

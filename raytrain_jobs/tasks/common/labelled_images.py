@@ -144,6 +144,7 @@ class BackboneTraining(TaskTraining[ImageJobT], ScoresInBatches):
             for together in (places[start : start + count] for start in range(0, len(places), count)):
                 outputs = self.infer(model, torch.cat([batches[place]["image"] for place in together])).split(1)
                 results |= {place: self.scored(outputs[row], batches[place]) for row, place in enumerate(together)}
+                del outputs  # a large image's logits must go before the next one's come
         return [results[place] for place in range(len(batches))]
 
     def wants_pretrained(self, first_start: bool) -> bool:
