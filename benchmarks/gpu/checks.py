@@ -103,7 +103,7 @@ def resumes_to_the_same_bits(bench: Bench, name: str) -> dict:
 def runs_out_of_memory(bench: Bench) -> dict:
     """With too little of the device, the error names the key, and the size that `doctor` would advise trains."""
     sizes = ("train.batch_size=16", "train.micro_batch_size=16", "train.steps=2", "run.loader_processes=0")
-    make_job, crop = (bench.small_job, 96) if bench.is_short else (bench.full_job, 320)
+    make_job, crop = (bench.small_job, 96) if bench.is_short else (bench.full_job, 224)
     job = make_job("segmentation", *sizes, "train.precision=fp32", f"data.augment.crop={crop}")
     task = resolved(job)
     needed = measure_capacity(task, bench.device).peak_memory_bytes

@@ -3,7 +3,6 @@
 import gc
 import json
 import os
-import tempfile
 import time
 from bisect import bisect_left
 from contextlib import ExitStack, suppress
@@ -12,11 +11,11 @@ from itertools import accumulate
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from raytrain_jobs.engine.kernels import deterministic_kernels, training_kernels
 from raytrain_jobs.engine.loading import load_micro_batch, samples_that_fit
-from raytrain_jobs.engine.optimizers import learning_rate, optimized_parameters
+from raytrain_jobs.engine.optimizers import learning_rate, optimized_parameters, optimizer_tensors
+from raytrain_jobs.engine.profiling import chrome_trace, profiler
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
 from raytrain_jobs.engine.state import TrainState
 from raytrain_jobs.engine.step import Signals, Stepper
@@ -166,21 +165,19 @@ def _by_extrapolating(task: TaskParts, device: torch.device) -> Capacity:
 
 def _host_bytes(task: TaskParts, device: torch.device) -> tuple[int, int]:
     """The peak of the tensors' memory, and its part for weights, gradients and the optimiser's state."""
-    trial = _Trial(task, device)
-    trial.step()
-    state = trial.state
-    models = [state.model] if state.average is None else [state.model, state.average]
-    kept = sum(value.nbytes for model in models for value in model.state_dict().values())
-    slots = [value for of_parameter in state.optimizer.state.values() for value in of_parameter.values()]
-    kept += sum(value.nbytes for value in slots if isinstance(value, torch.Tensor))
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as traced:
-        trial.step()
-    with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as folder:
-        traced.export_chrome_trace(str(file := Path(folder, "trace.json")))
-        events = [event for event in json.loads(file.read_bytes())["traceEvents"] if event.get("name") == "[memory]"]
+    gc.collect()  # the profiler warns of memory that is freed under it and was taken before
+    with profiler(device, profile_memory=True) as traced:
+        trial = _Trial(task, device)
+        for _ in range(2):  # the second has the optimiser's state from its start
+            trial.step()
+    events = [event for event in json.loads(chrome_trace(traced))["traceEvents"] if event.get("name") == "[memory]"]
     changes = (event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"]))
+    state = trial.state
+    copies = 1 if state.average is None else 2
+    weights = copies * sum(value.nbytes for value in state.model.state_dict().values())
     gradients = sum(parameter.nbytes for parameter in optimized_parameters(state.optimizer))
-    return kept + max(accumulate(changes, initial=0)), kept + gradients
+    slots = sum(value.nbytes for value in optimizer_tensors(state.optimizer, state.model).values())
+    return max(accumulate(changes, initial=0)), weights + gradients + slots
 
 
 def available_host_bytes() -> int:

@@ -1,12 +1,14 @@
 """Rank 0's account of its time: the totals for the report, a word on waiting for data, and `run.profile`'s trace."""
 
+import os
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
 
 from raytrain_jobs.engine.callbacks import Callback
@@ -65,6 +67,19 @@ class TimeAccount(Callback):
         self._worker.emit(Notice(f"The run has waited for data {share:.0%} of the time; {fix}."))
 
 
+def profiler(device: torch.device, **options: Any) -> profile:
+    if device.type == "cuda":
+        return profile(activities=supported_activities(), **options)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints an error about the GPU that is not there
+    return profile(activities=[ProfilerActivity.CPU], **options)
+
+
+def chrome_trace(traced: profile) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
+        traced.export_chrome_trace(str(file := Path(staging, "trace.json")))
+        return file.read_bytes()
+
+
 def steps_to_trace(choice: bool | list[int], done: int, total: int) -> range:
     """Of the steps that are left, counted from 1. A short run's warm-up is cut short."""
     if isinstance(choice, list):
@@ -84,9 +99,7 @@ class Tracer(Callback):
     def before_step(self, step: int, worker: Worker) -> None:
         self._step = step + 1
         if self._steps and self._step == self._steps.start:
-            on_gpu = worker.device.type == "cuda"
-            activities = supported_activities() if on_gpu else [ProfilerActivity.CPU]
-            self._profile = profile(activities=activities, record_shapes=True)
+            self._profile = profiler(worker.device, record_shapes=True)
             self._profile.start()
 
     def after_step(self, outcome: StepOutcome, lr: float, seconds: float, means: dict[str, float] | None) -> None:
@@ -100,7 +113,5 @@ class Tracer(Callback):
         self._worker.mark("writing the profiler's trace")
         traced.stop()
         name = f"{PROFILE}/steps-{self._steps.start}-{self._step}.pt.trace.json"
-        with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
-            traced.export_chrome_trace(str(file := Path(staging, "trace.json")))
-            self._run.write(name, file.read_bytes())
+        self._run.write(name, chrome_trace(traced))
         self._worker.emit(Notice(f"The profiler's trace is {self._run.child(name).location}; open it in Perfetto."))

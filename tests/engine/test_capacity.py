@@ -10,10 +10,17 @@ from raytrain_jobs.config.loading import read_job
 from raytrain_jobs.engine import capacity
 from raytrain_jobs.engine.capacity import measure_capacity
 from raytrain_jobs.engine.run_setup import resolve_job
+from raytrain_jobs.engine.worker import torch_threads
 from raytrain_jobs.tasks import build_task
 from tests.toy import ToyTask
 
 CPU, MIB = torch.device("cpu"), 2**20
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    with torch_threads(1):
+        yield
 
 
 class Hungry(ToyTask):

@@ -14,7 +14,7 @@ import torch
 from tests.gpu.stand_in.device import CUDA, TOTAL_BYTES, Event, Stream, gpu
 from tests.gpu.stand_in.tensors import GpuMode
 
-_TRIED_WITH = ("2.9.", "2.14.")
+_TRIED_WITH = ("2.14.",)
 _HAS_PRIMARY_CONTEXT = 4
 """Its slot in the virtual table of at::CUDAHooksInterface."""
 
@@ -25,7 +25,7 @@ def why_unavailable():
     if torch.cuda.is_available():
         return "there is a real GPU: run `make test-gpu`"
     if not torch.__version__.startswith(_TRIED_WITH):
-        return f"the stand-in GPU patches a C++ table, whose layout is unknown in torch {torch.__version__}"
+        return f"the stand-in GPU patches internals of torch, and has not been tried with {torch.__version__}"
     return None
 
 
