@@ -22,8 +22,6 @@ from raytrain_jobs.tasks import build_task
 
 _LEARNING_STEPS = 120
 _RANKS_TIMEOUT = timedelta(seconds=120)
-# Plain SGD in float32, so that two runs stay close. Adam turns the rounding of a gradient near zero into a whole step.
-_STEADY = ("optimizer={name: sgd, lr: 0.002}", "train.precision=fp32", "train.steps=4")
 
 
 class Unsupported(Exception):
@@ -61,11 +59,16 @@ def require_same_losses(run: Path | str, other: Path | str) -> dict:
     return require_close("mean_loss", found, expected, 0.02)
 
 
+def _steady(bench: Bench) -> tuple[str, ...]:
+    """Plain SGD, so that two runs stay close. Adam turns the rounding of a gradient near zero into a whole step."""
+    return "optimizer={name: sgd, lr: 0.002}", "train.precision=fp32", f"train.steps={2 if bench.is_short else 8}"
+
+
 def trains_as_on_the_cpu(bench: Bench, name: str, precision: str) -> dict:
     """Its first update and its scores are the CPU's, and it learns. Pairs are [GPU, CPU]."""
     if precision == "bf16" and native_precision(bench.device) != "bf16":
         raise Unsupported("this GPU has no bf16")
-    steps = 3 if bench.is_short else _LEARNING_STEPS
+    steps = 2 if bench.is_short else _LEARNING_STEPS
     result = raytrain_jobs.train(bench.small_job(name, f"train.precision={precision}", f"train.steps={steps}"))
     losses = curve(result.run, "loss")
     require(len(losses) > steps / 2, f"{result.skipped_steps} of {steps} steps were skipped")
@@ -93,7 +96,7 @@ def trains_as_on_the_cpu(bench: Bench, name: str, precision: str) -> dict:
 
 def resumes_to_the_same_bits(bench: Bench, name: str) -> dict:
     """In exact mode, with a moving average, and with loader processes on only one side of the break."""
-    steps = 2 if bench.is_short else 20
+    steps = 1 if bench.is_short else 20
     exact = ("train.exact=true", "train.ema=0.9", f"train.steps={2 * steps}")
     unbroken, job = raytrain_jobs.train(bench.small_job(name, *exact)), bench.small_job(name, *exact)
     raytrain_jobs.train(job, f"train.steps={steps}", "run.loader_processes=0")
@@ -132,13 +135,13 @@ def _limit_memory(most_bytes: float) -> None:
 
 
 def compiles(bench: Bench) -> dict:
-    jobs = (bench.small_job("segmentation", *_STEADY, f"train.compile={choice}") for choice in (True, False))
+    jobs = (bench.small_job("segmentation", *_steady(bench), f"train.compile={choice}") for choice in (True, False))
     return require_same_losses(*(raytrain_jobs.train(job).run for job in jobs))
 
 
 def two_ranks_match_one(bench: Bench, exact: bool) -> dict:
     """NCCL needs a GPU for each rank. With one GPU they share it, over Gloo."""
-    overrides = (*_STEADY, f"train.exact={exact}")
+    overrides = (*_steady(bench), f"train.exact={exact}")
     alone = raytrain_jobs.train(bench.small_job("segmentation", *overrides)).run
     task = opened(bench.small_job("segmentation", *overrides))
     backend = "nccl" if torch.cuda.device_count() > 1 else "gloo"

@@ -137,5 +137,5 @@ def test_a_validation_image_that_a_loader_process_cannot_read_is_named(trained, 
     image.write_bytes(image.read_bytes()[:900])
     others = set(multiprocessing.active_children())
     with pytest.raises(InputError, match=f"Cannot read the image .*{image.name}"):
-        raytrain_jobs.eval(run, f"data.root={root}", "run.loader_processes=2")
+        raytrain_jobs.eval(run, f"data.root={root}", "run.cpus=1", "run.loader_processes=2")
     assert set(multiprocessing.active_children()) <= others

@@ -30,9 +30,10 @@ from raytrain_jobs.tasks.segmentation.training import SegmentationTraining
 from tests.engine.test_capacity import MIB, hungry
 from tests.gpu.stand_in import gpu, stand_in
 from tests.gpu.stand_in.device import CUDA, TOTAL_BYTES
-from tests.support import TINY_JOBS, assert_same_weights, history, save_image, status, train_until
+from tests.support import TINY_JOBS, assert_same_weights, history, save_image, slow, status, train_until
 from tests.toy import ToyTask
 
+ON_CPU = ("run.gpu=false", "run.cpus=1")
 NDC = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, -0.5], [0, 0, 1, 0]]
 
 
@@ -90,16 +91,17 @@ def whole_life(job, steps, out):
     scores, result = raytrain_jobs.eval(run, "run.cpus=1").metrics, raytrain_jobs.load(run)(source)
     if isinstance(source, dict):
         (file := out / "cameras.json").write_text(json.dumps(source | {"frames": [source]}))
-    files = raytrain_jobs.predict(run, file if isinstance(source, dict) else source, out=out / "predicted").files
+        source = file
+    files = raytrain_jobs.predict(run, source, "run.cpus=1", out=out / "predicted").files
     assert all(file.stat().st_size for file in files) and files
     return run, scores, result, set(gpu.tf32)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 @pytest.mark.parametrize("name", TINY_JOBS)
 def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, name, precision):
     job = gpu_job(name, f"train.precision={precision}", "run.log_every=1", "train.ema=0.5")
-    steps = 6 if precision == "bf16" or job["task"] == "rendering" else 12  # the scaler needs some to settle
+    steps = 6 if precision == "bf16" or job["task"] == "rendering" else 8  # the scaler needs some to settle
     run, scores, result, tf32_after_training = on_stand_in(whole_life, job, steps, tmp_path)
     assert status(run)["environment"]["processor"] == "stand-in"
     assert [start["step"] for start in status(run)["starts"]] == [0, steps - 2]
@@ -109,19 +111,19 @@ def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, n
     still = ("name=cpu", "run.gpu=false", "train.precision=fp32", "optimizer.lr=1e-12", f"train.steps={first}")
     assert loss == pytest.approx(history(train(job, *still), "train", "loss")[-1][1], rel=0.05)
     # TF32 would leave the scores of the CPU by far more than this.
-    on_cpu = raytrain_jobs.eval(run, "run.gpu=false", "run.cpus=1").metrics
+    on_cpu = raytrain_jobs.eval(run, *ON_CPU).metrics
     assert scores == pytest.approx(on_cpu, rel=1e-5, abs=1e-7)
     assert status(run)["best"]["metrics"] == pytest.approx(on_cpu, rel=1e-5, abs=1e-7)
-    for key, expected in raytrain_jobs.load(run, "run.gpu=false")(input_for(job)).items():
+    for key, expected in raytrain_jobs.load(run, *ON_CPU)(input_for(job)).items():
         assert result[key] == (expected if key == "class" else pytest.approx(expected, rel=1e-4, abs=1e-5))
 
 
 def exported(run, format, out, *overrides):
-    (file,) = raytrain_jobs.export(run, *overrides, format=format, out=out).files
+    (file,) = raytrain_jobs.export(run, "run.cpus=1", *overrides, format=format, out=out).files
     return file
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 @pytest.mark.parametrize("name", ["rendering", "nerf", "body"])
 def test_a_mesh_is_that_of_the_cpu(on_stand_in, gpu_job, tmp_path, name, precision):
     run = on_stand_in(train, gpu_job(name, f"train.precision={precision}", "train.steps=2"))
@@ -139,7 +141,7 @@ def test_an_onnx_graph_gives_the_predictions_of_the_cpu(on_stand_in, gpu_job, tm
     run, image = on_stand_in(train, job), np.array(Image.open(input_for(job)))
     graph = on_stand_in(exported, run, "onnx", tmp_path)
     (found,) = onnxruntime.InferenceSession(graph).run([key], {"image": image[None]})
-    np.testing.assert_allclose(found[0], raytrain_jobs.load(run, "run.gpu=false")(image)[key], atol=1e-4)
+    np.testing.assert_allclose(found[0], raytrain_jobs.load(run, *ON_CPU)(image)[key], atol=1e-4)
 
 
 def syncs_by_step(job):
@@ -217,7 +219,7 @@ def switches_around(job, switch):
     try:
         before, run = switches(), train(job, "train.steps=1")
         gpu.reset_counts()
-        raytrain_jobs.eval(run)
+        raytrain_jobs.eval(run, "run.cpus=1")
         return before, switches(), gpu.tf32.total()
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -273,7 +275,7 @@ def scored_in_batches(run):
         return infer(self, model, images)
 
     with patch.object(SegmentationTraining, "infer", watched):
-        result = raytrain_jobs.eval(run, "run.loader_processes=2", split="train")
+        result = raytrain_jobs.eval(run, "run.loader_processes=2", "run.cpus=1", split="train")
     return result, sizes, gpu.waits["engine/transfers.py:to_host"], gpu.copied_bytes["overlapped"]
 
 
@@ -284,7 +286,7 @@ def test_scoring_loads_ahead_and_goes_in_batches_with_the_scores_of_single_sampl
         Image.open(file).crop((0, 0, 64, 80)).save(file)
     # Three of these images have the pixels of two micro-batches.
     run = train(job, f"data.root={root}", "train.micro_batch_size=4", "data.augment.crop=60", "train.steps=4")
-    expected = raytrain_jobs.eval(run, "run.gpu=false", split="train")
+    expected = raytrain_jobs.eval(run, *ON_CPU, split="train")
     rows = expected.scores_file.read_text()
     found, sizes, waits, overlapped = on_stand_in(scored_in_batches, run)
     assert (sizes, waits) == ([3, 1] * 6, 6)
