@@ -1,6 +1,5 @@
 """The package's CUDA branches, on the stand-in. A function that takes no fixture runs in the stand-in's process."""
 
-import importlib.util
 import io
 import json
 import shutil
@@ -9,6 +8,7 @@ from collections import Counter
 from contextlib import contextmanager, redirect_stderr
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from unittest.mock import patch
 
 import numpy as np
@@ -344,8 +344,8 @@ def test_the_largest_micro_batch_is_found_by_trying(on_stand_in, toy_job, own, m
 
 @cache
 def prototype(file):
-    spec = importlib.util.spec_from_file_location("pretend_gpu", file)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = ModuleType(file.stem)
+    exec(compile(file.read_text(), file, "exec"), vars(module))  # an import would write bytecode into the shared folder
     return module
 
 
