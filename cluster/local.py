@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -23,6 +24,11 @@ _LOOPBACK_ONLY = {
     "NCCL_SOCKET_IFNAME": "lo",
 }
 _NO_CLOUD_FILE = "ray_bootstrap_config.yaml"
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def main() -> None:
@@ -45,7 +51,8 @@ def main() -> None:
         os.environ.update(_LOOPBACK_ONLY, HOME=home, PATH=path)
         from ray.cluster_utils import Cluster  # Ray reads those settings as it is imported
 
-        node = {"num_cpus": arguments.cpus, "num_gpus": 0, "dashboard_agent_listen_port": 0}
+        node = {"num_cpus": arguments.cpus, "num_gpus": 0}
+        own = [{"dashboard_agent_listen_port": free_port()} | options for options in own]
         cluster = Cluster(initialize_head=True, head_node_args=node | {"dashboard_port": arguments.port} | own[0])
         try:
             for number, options in enumerate(own[1:], start=1):

@@ -13,11 +13,15 @@ from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import read_status
 
 
+def _two_workers() -> tuple[str, ...]:
+    return ("run.workers=2", *["run.gpu_share=0.5"] * (torch.cuda.device_count() == 1))
+
+
 def trains_and_predicts(bench: Bench) -> dict:
     """Two workers, on one GPU if there is only one, give the bits of this process, and a worker gives its masks."""
     torch.cuda.empty_cache()
     here = raytrain_jobs.train(job := bench.small_job("segmentation", "train.exact=true")).run
-    on_ray = raytrain_jobs.train(bench.small_job("segmentation", "train.exact=true", "run.workers=2")).run
+    on_ray = raytrain_jobs.train(bench.small_job("segmentation", "train.exact=true", *_two_workers())).run
     processor = read_status(RunFolder.at(on_ray)).environment["processor"]
     require(processor == torch.cuda.get_device_name(), f"the workers trained on {processor}")
 
@@ -32,6 +36,6 @@ def trains_and_predicts(bench: Bench) -> dict:
 
 
 def passes_the_drill(bench: Bench) -> dict:
-    result = raytrain_jobs.drill(bench.small_job("segmentation", "run.workers=2"))
+    result = raytrain_jobs.drill(bench.small_job("segmentation", *_two_workers()))
     require(result.identical, f"after the kills, these tensors differ: {result.differing[:3]}")
     return {"recovery_seconds": result.recovery_seconds}

@@ -228,6 +228,7 @@ class _Examination:
                     workers = stack.enter_context(workers_for(self._placement(cluster)))
                     self._checks.append(workers.check_all_reduce())
                     if measure and not is_here:
+                        log.info("Taking a few steps.")
                         self._note(workers.on_first(measure))
         except InputError as error:
             self._checks.append(_failure("Ray", error))

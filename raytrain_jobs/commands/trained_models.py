@@ -5,7 +5,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +15,7 @@ from rich.console import Console
 from torch import Tensor
 
 from raytrain_jobs.commands.guard import command, reading, writing_into
+from raytrain_jobs.config.job import PLACEMENT_KEYS
 from raytrain_jobs.config.loading import read_job, set_value
 from raytrain_jobs.config.own_code import CODE_KEYS, references
 from raytrain_jobs.config.section import flatten
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code")
 _EVAL_KEYS = ("data.root", "data.format", "data.labels", "data.also_read", "run.loader_processes")
+_WORKER_KEYS = tuple(f"run.{key}" for key in ("address", "queue_timeout", *PLACEMENT_KEYS))
 _USES = {"probabilities": "segmentation runs", "workers": "folders of images", "orbit": "rendering runs"}
 
 
@@ -93,7 +95,7 @@ def open_model(
     task = build_task(values)
     allowed = dict.fromkeys([*more_keys, *task.job.inference_keys, *_ALWAYS_ALLOWED])
     for key in flatten(read_job({}, overrides)):
-        if key not in allowed:
+        if not any(f"{key}.".startswith(f"{one}.") for one in allowed):
             raise InputError(f"{key} cannot be changed here; the keys that can are {', '.join(allowed)}.")
     return StoredModel(run, task, weights)
 
@@ -243,8 +245,10 @@ def predict(
     if workers < 0:
         raise InputError(f"--workers is {workers}; give 0 or more.")
     with progress_console() as console, writing_into(out) as folder:
-        stored = open_model(run, weights, overrides, refuse_code, ("data.also_read", *["run.address"] * bool(workers)))
-        predictor, job = stored.predictor(), stored.task.job
+        stored = open_model(run, weights, overrides, refuse_code, ("data.also_read", *_WORKER_KEYS * bool(workers)))
+        job = stored.task.job
+        here = replace(stored, task=stored.task.with_values({"run.gpu": False})) if workers else stored
+        predictor = here.predictor()
         path = None if source is None else data_path(source, also_read=job.data.also_read)
         if path and not path.exists():
             raise InputError(f"{path} does not exist; check the path of the input.")
@@ -254,7 +258,7 @@ def predict(
         location = str(source if "://" in str(source) else path)
         on_workers = partial(_on_workers, stored, workers, location, probabilities) if workers else None
         request = PredictRequest(path, folder, orbit, probabilities, on_workers, partial(counted, console=console))
-        with inferring(stored.task), quietly():
+        with inferring(here.task), quietly():
             return PredictResult(stored.run.location, folder, *predictor.predict_files(request))
 
 
@@ -266,8 +270,8 @@ def _on_workers(
     job, tensors = stored.task.job.with_values({"run.workers": min(workers, len(images))}), stored.weights.tensors
     values = job.model_dump()
 
-    def start() -> Callable[[tuple[str, str]], Predicted]:
-        predictor = cast(ImagePredictor, build_predictor(build_task(values), tensors))
+    def start(use_gpu: bool) -> Callable[[tuple[str, str]], Predicted]:
+        predictor = cast(ImagePredictor, build_predictor(build_task(values).with_values({"run.gpu": use_gpu}), tensors))
         return partial(predictor.predict_file, data_path(location), probabilities)
 
     return map_on_cluster(job, start, images)

@@ -151,7 +151,8 @@ def _result(study: Study) -> TuneResult:
 
 def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None], stop: threading.Event) -> None:
     """In the trial's own process: an ordinary run that tells Tune of each validation."""
-    from raytrain_jobs.runtime.ray_metrics import RunMetrics  # checking a search needs no Ray
+    from raytrain_jobs.runtime.ray_cluster import require_usable_gpu  # checking a search needs no Ray
+    from raytrain_jobs.runtime.ray_metrics import RunMetrics
     from raytrain_jobs.runtime.ray_probe import problem_here
 
     task, metric = build_task(json.loads(config["job"])), config["metric"]
@@ -197,6 +198,7 @@ def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None], 
         if problem := problem_here(search, SEARCH_FILE, task.job.data.root):  # this node may have joined late
             news["fatal"] = problem
             raise TransientError(problem)
+        require_usable_gpu()
         with progress_console() as console:  # the search's lock covers its trials
             recall(train_locked(task, run, console, threading.Event(), watch=watch, stop=stop).step)
         news.update(state="finished", total_steps=read_status(run).total_steps)

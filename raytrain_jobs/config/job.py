@@ -302,9 +302,9 @@ class RunSection(Section):
     placement_strategy: Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"] = "PACK"
     """Whether the workers go on few nodes or on many; the strict ones insist on one node, or on one each."""
     loader_processes: Whole | Auto = "auto"
-    """Processes that load data for each worker; `auto` is up to 8, and without a GPU one for every four cores."""
+    """Each worker's, for training and scoring data. `auto` is up to 8, and without a GPU one for every four cores."""
     cache_mb: Whole = 2048
-    """Memory of each worker for decoded training images, in MiB."""
+    """Memory for decoded training images, in MiB, which the workers and loader processes of a node share."""
     code: list[Text] = Field(default_factory=list)
     """Folders that hold your own modules. The job file's folder and the working directory are found by themselves."""
     address: Text | None = None

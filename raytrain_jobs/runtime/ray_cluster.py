@@ -141,6 +141,15 @@ def _describe_this_machine(settings: RunSection) -> Cluster:
     return Cluster([Node(resources, node["Labels"])], is_private=True)
 
 
+def require_usable_gpu() -> None:
+    """In a worker."""
+    if ray.get_gpu_ids() and not torch.cuda.is_available():
+        raise InputError(
+            f"The node {ray.util.get_node_ip_address()} has GPUs, but its torch {torch.__version__} cannot use them; "
+            "`raytrain-jobs doctor` with run.address says why. run.gpu=false uses its cores."
+        )
+
+
 @contextmanager
 def ray_errors_explained() -> Iterator[None]:
     try:

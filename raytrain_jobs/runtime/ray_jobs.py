@@ -109,7 +109,8 @@ class Jobs:
         except ray.exceptions.AuthenticationError as error:
             raise self._token_error("refuses your token") from error
         except (RuntimeError, ValueError, OSError) as error:
-            raise InputError(f"{failure}: {str(error).strip().splitlines()[-1][:300]}") from error
+            cause = str(error).rstrip(". \n").rpartition("\n")[2][:300]  # the end of the server's traceback
+            raise InputError(f"{failure}: {cause}") from error
 
     def submit(
         self, submission_id: str, entrypoint: str, runtime_env: dict[str, Any], metadata: dict[str, str] | None = None

@@ -23,6 +23,7 @@ from raytrain_jobs.events import Event, Notice, Saved
 from raytrain_jobs.run_files import CHECKPOINTS, STATUS_FILE
 from raytrain_jobs.runtime import ray_compat, ray_features
 from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine, whole_traceback
+from raytrain_jobs.runtime.ray_cluster import require_usable_gpu
 from raytrain_jobs.runtime.ray_mailbox import Fault, Heartbeat, Workers
 from raytrain_jobs.runtime.ray_probe import problem_here
 from raytrain_jobs.storage import buckets
@@ -105,15 +106,6 @@ class _NoticeHandler(logging.Handler):
         if (text := record.getMessage()) not in self._said:
             self._said.add(text)
             self._worker.emit(Notice(text))
-
-
-def require_usable_gpu() -> None:
-    """Ray counts the GPUs that the driver reports, whether or not this build of torch can use them."""
-    if ray.get_gpu_ids() and not torch.cuda.is_available():
-        raise InputError(
-            f"The node {ray.util.get_node_ip_address()} has GPUs, but its torch {torch.__version__} cannot use them; "
-            "`raytrain-jobs doctor` with run.address says why. run.gpu=false trains on its cores."
-        )
 
 
 def train_in_own_trainer(build_task: BuildTask, config: dict[str, Any]) -> None:
