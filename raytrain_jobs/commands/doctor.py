@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from raytrain_jobs.run_files import JOB_FILE
 from raytrain_jobs.runtime.faults import explain_fault
 from raytrain_jobs.runtime.machine_checks import Check, check_machine
 from raytrain_jobs.runtime.placement import Cluster, Placement, place
+from raytrain_jobs.runtime.ray_features import require_features
 from raytrain_jobs.runtime.requirements import Needs
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
 from raytrain_jobs.tasks import build_task
@@ -215,6 +217,7 @@ class _Examination:
                 return
         log.info("Starting workers.")
         try:
+            require_features(job.run, version("ray"))
             with ExitStack() as stack:
                 stack.enter_context(quietly())
                 stack.enter_context(ray_errors_explained())
@@ -260,6 +263,8 @@ class _Examination:
         fits = (
             f"the largest that fits is {largest}{', by an estimate' * capacity.is_estimate}" if largest else "none fits"
         )
+        if largest and (left := math.ceil(self._job.train.batch_size / largest)) < self._job.micro_batches:
+            fits += f", which leaves work for {left} worker{'s' * (left > 1)} at most"
         if capacity.peak_memory_bytes is None:
             fix = f"set train.micro_batch_size={largest}" if largest else "use smaller crops or a smaller model"
             self._checks.append(Check("steps", "failure", f"a micro-batch of {size} does not fit; {fits}", fix))

@@ -22,7 +22,7 @@ from raytrain_jobs.console.status_lines import SearchStatusLines
 from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.engine.task import TaskParts
-from raytrain_jobs.errors import InputError, RunError, RunStopped, TransientError
+from raytrain_jobs.errors import InputError, QueueTimeout, RunError, RunStopped, TransientError
 from raytrain_jobs.events import Event, Queued, Started, Validated
 from raytrain_jobs.reports.page import write_search_report
 from raytrain_jobs.run_files import BEST_JOB_FILE, SEARCH_FILE
@@ -160,17 +160,18 @@ def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None], 
     curve: dict[int, float] = {}
     told_at = time.monotonic()
     gauges = RunMetrics(run.title) if task.job.run.workers == 0 else None  # a TorchTrainer's driver has its own
-    news: dict[str, Any] = {"state": "running", "total_steps": 0, "is_last": False}
+    news: dict[str, Any] = {"state": "running", "total_steps": 0, "is_last": False, "has_machines": False}
 
     def recall(through: int) -> None:
         curve.clear()
         rows = (row for row in read_history(run) if (row["split"], row["name"]) == ("val", metric))
         curve.update({row["step"]: row["value"] for row in rows if row["step"] <= through})
 
-    def tell(is_heartbeat: bool = False, queued: str = "", **changes: Any) -> None:
+    def tell(is_heartbeat: bool = False, queued: str = "", timed_out: str = "", **changes: Any) -> None:
         nonlocal told_at
         news.update(changes)
-        report(news | {"curve": json.dumps(list(curve.items())), "is_heartbeat": is_heartbeat, "queued": queued})
+        once = {"is_heartbeat": is_heartbeat, "queued": queued, "timed_out": timed_out}
+        report(news | once | {"curve": json.dumps(list(curve.items()))})
         told_at = time.monotonic()
 
     def watch(event: Event) -> None:
@@ -179,10 +180,10 @@ def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None], 
         if gauges:
             gauges.observe(event)
         if isinstance(event, Queued):
-            tell(is_heartbeat=True, queued=event.text)
+            tell(is_heartbeat=True, queued=event.text, has_machines=False)
         elif isinstance(event, Started):
             recall(event.step)
-            tell(total_steps=event.total_steps)
+            tell(total_steps=event.total_steps, has_machines=True)
         elif isinstance(event, Validated):
             if metric not in (metrics := event.metrics):
                 problem = f"tune.metric is {metric!r}, which this job does not report"
@@ -193,6 +194,13 @@ def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None], 
             curve[event.step] = metrics[metric]
             tell(is_last=event.is_last)
 
+    def train(console: Console) -> int:
+        while True:
+            try:
+                return train_locked(task, run, console, threading.Event(), watch=watch, stop=stop).step
+            except QueueTimeout as error:  # other trials may hold the machines, which only the search knows
+                tell(is_heartbeat=True, timed_out=error.problem, has_machines=False)
+
     try:
         search = run.split()[0].split()[0].with_retries(seconds(task.job.run.timeout))
         if problem := problem_here(search, SEARCH_FILE, task.job.data.root):  # this node may have joined late
@@ -200,7 +208,7 @@ def run_trial(config: dict[str, Any], report: Callable[[dict[str, Any]], None], 
             raise TransientError(problem)
         require_usable_gpu()
         with progress_console() as console:  # the search's lock covers its trials
-            recall(train_locked(task, run, console, threading.Event(), watch=watch, stop=stop).step)
+            recall(train(console))
         news.update(state="finished", total_steps=read_status(run).total_steps)
     except (InputError, RunError) as error:
         if not (isinstance(error, RunStopped) and stop.is_set()):  # else it has saved, and the next start continues it

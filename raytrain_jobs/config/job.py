@@ -345,6 +345,9 @@ class RunSection(Section):
     def _check_placement(self) -> Self:
         if self.gpu is False:
             self.refuse_unused("gpu_share", "accelerator_type", because="when run.gpu is false")
+        if len(set(self.worker_range)) > 1 and self.placement_strategy.startswith("STRICT"):
+            problem = f"is {self.placement_strategy}, with which Ray cannot start an elastic run.workers"
+            raise key_error("placement_strategy", f"{problem}; use PACK or SPREAD, or one number of workers")
         for name, amount in self.resources.items():
             if own_key := _OWN_KEY_OF_RESOURCE.get(name.lower().partition(":")[0]):
                 raise key_error("resources", f"has {name}, which is no custom resource; use run.{own_key}")

@@ -20,13 +20,15 @@ class SampleCache(Generic[T]):
     """
 
     def __init__(self, load: Callable[[int], T], budget_mb: int) -> None:
-        self._load, self._store = load, SharedStore.create(budget_mb * 2**20)
+        self._load = load
+        self._store = self._own = SharedStore.create(budget_mb * 2**20)
+        """Its own stays open after `join`, since other workers may still come for it."""
         self._seen: dict[int, T] = {}
         """Their arrays lie in the store."""
 
     @property
     def address(self) -> Address:
-        return self._store.address
+        return self._own.address
 
     @property
     def has_overflowed(self) -> bool:

@@ -118,7 +118,9 @@ def place(job: Job, cluster: Cluster, runs_at_once: int = 1) -> Placement:
     """Settles each `auto` under `run`, and refuses what the cluster can never give."""
     settings, views = job.run, (cluster.live, cluster.planned or ())
     on_gpus = Placement(settings, use_gpu=True, cpus=1 if settings.cpus == "auto" else settings.cpus)
-    has_gpus = any(replace(on_gpus, cpus=1).largest_group(view) for view in views)
+    # The labels of nodes yet to start are not known, so where live nodes have them, those tell what the pool is.
+    is_live_pool = settings.label_selector and any(node.matches(settings.label_selector) for node in cluster.live)
+    has_gpus = any(replace(on_gpus, cpus=1).largest_group(view) for view in (views[:1] if is_live_pool else views))
     use_gpu = has_gpus or bool(settings.accelerator_type) if settings.gpu == "auto" else settings.gpu
     placement = replace(on_gpus, use_gpu=use_gpu)
     least, most = _worker_range(job, placement, cluster)
@@ -145,6 +147,12 @@ def _worker_range(job: Job, placement: Placement, cluster: Cluster) -> tuple[int
     count = max(1, min(room, job.micro_batches))
     while job.synchronises_norm() and job.micro_batches % count:
         count -= 1
+    if placement.use_gpu and count < room and not has_few_gpus:
+        log.warning(
+            "There is room for %d workers on GPUs, but a step has %d micro-batches, so the run uses %d. "
+            "A smaller train.micro_batch_size or a larger train.batch_size uses more.",
+            *(room, job.micro_batches, count),
+        )
     if has_few_gpus:
         log.warning(
             "run.workers is %s, but this machine's GPUs hold %d, so the run uses %d. "
@@ -161,6 +169,8 @@ def _refusal(placement: Placement, held: int, nodes: Sequence[Node]) -> InputErr
         kinds = [name.removeprefix(_ACCELERATOR) for name in offered if name.startswith(_ACCELERATOR)]
         fix = f"use {' or '.join(kinds)}, or " * bool(kinds) + "set run.accelerator_type=none"
         return InputError(f"run.accelerator_type is {kind}, which no node has; {fix}.")
+    if placement.use_gpu and not any(node.resources.get("GPU") for node in nodes):
+        return InputError("run.gpu is true, but no node has a GPU; set run.gpu=auto, or see `raytrain-jobs doctor`.")
     for name in settings.resources.keys() - set(offered):
         return InputError(f"run.resources has {name}, which no node has; correct it, or set 'run.resources={{}}'.")
     for name, wanted in settings.label_selector.items():

@@ -21,6 +21,7 @@ class Queue:
         self._placement, self._show = placement, show
         self._key = "queue_timeout" if placement.settings.queue_timeout else "timeout"
         self._limit = getattr(placement.settings, self._key)
+        self.limit_seconds = max(seconds(self._limit), _FIRST_NOTICE_SECONDS)
         self.leave()
 
     def leave(self) -> None:
@@ -31,7 +32,7 @@ class Queue:
         """Call it often while the workers have no machines."""
         self._since = self._since or time.monotonic()
         waited = time.monotonic() - self._since
-        if waited > max(seconds(self._limit), _FIRST_NOTICE_SECONDS):
+        if waited > self.limit_seconds:
             problem = f"Within run.{self._key} ({self._limit}), the cluster has not given {self._placement}."
             raise QueueTimeout(f"{problem} {self._free()}")
         if waited > self._notice_after:

@@ -22,7 +22,7 @@ from ray.tune.search import Searcher
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.errors import RunError
+from raytrain_jobs.errors import QueueTimeout, RunError
 from raytrain_jobs.events import Queued
 from raytrain_jobs.runtime import ray_compat
 from raytrain_jobs.runtime.placement import Placement, place
@@ -126,7 +126,10 @@ class _Session:
         self.live: set[str] = set()
         self.statuses: set[str] = set()
         """Of Tune's live trials."""
+        self.training: set[str] = set()
+        """Those that hold machines."""
         self.busy_at = self._released_at = time.monotonic()
+        self._trained_at = -math.inf
         self.error: RunError | None = None
         self._mailbox, self._queue, self._saved_by = mailbox, Queue(placement, study.queued), math.inf
         config, common = study.job.tune, {"time_attr": "validation", "metric": "score", "mode": study.search.mode}
@@ -158,6 +161,15 @@ class _Session:
         if None in decisions:
             log.warning("With Ray %s, tune.scheduler cannot stop trials early.", ray.__version__)
         return TrialScheduler.STOP in decisions
+
+    def follow_queue(self, trial_id: str, report: Mapping[str, Any]) -> None:
+        """A trial of several workers queues by itself. It may wait as long as it is other trials that it waits for."""
+        self.busy_at = time.monotonic()
+        (self.training.add if report["has_machines"] else self.training.discard)(trial_id)
+        if self.training:
+            self._trained_at = self.busy_at
+        if report["timed_out"] and self.busy_at - self._trained_at > self._queue.limit_seconds:
+            self.error = QueueTimeout(report["timed_out"])
 
     def is_over(self) -> bool:
         now = time.monotonic()
@@ -203,6 +215,7 @@ class _Searcher(Searcher):
 
     def on_trial_complete(self, trial_id: str, result: object = None, error: bool = False) -> None:
         _session.get().live.discard(trial_id)
+        _session.get().training.discard(trial_id)
 
     def save(self, checkpoint_path: str) -> None:
         """The study keeps its own record."""
@@ -211,7 +224,7 @@ class _Searcher(Searcher):
 class _Scheduler(FIFOScheduler):
     def on_trial_result(self, tune_controller: object, trial: TuneTrial, result: dict[str, Any]) -> str:
         session = _session.get()
-        session.busy_at = time.monotonic()
+        session.follow_queue(trial.trial_id, result)
         ours = session.study.observe(trial.config["name"], result)
         # The job as written runs to its end, or nobody would know what the search gained.
         may_stop = ours.state == "running" and not result["is_last"] and ours is not session.study.search.trials[0]

@@ -92,6 +92,8 @@ def test_a_job_takes_a_few_steps_and_says_what_fits(tiny_job, tmp_path, monkeypa
     assert (whole.healthy, whole.largest_micro_batch_size) == (True, 8)
     assert whole.peak_memory_bytes > 8 * 3 * 192 * 192 * 4  # the images alone
     assert not (tmp_path / "runs").exists()
+    steps = raytrain_jobs.doctor(job, "train.micro_batch_size=2").checks[-1]
+    assert steps.found.endswith("which leaves work for 1 worker at most")
 
     monkeypatch.setattr("raytrain_jobs.engine.capacity.available_host_bytes", lambda: whole.peak_memory_bytes)
     tight = raytrain_jobs.doctor(job, "train.micro_batch_size=8")

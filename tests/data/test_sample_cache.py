@@ -61,3 +61,11 @@ def test_a_process_that_is_killed_while_decoding_blocks_no_other():
     (child := multiprocessing.get_context("fork").Process(target=load, args=[0])).start()
     child.join()
     assert (child.exitcode, load(0)) == (-signal.SIGKILL, "decoded")
+
+
+def test_a_worker_may_join_after_the_owner_has():
+    owner, late = SampleCache(lambda index: "the owner's", 1), SampleCache(lambda index: "its own", 1)
+    addresses = [owner.address, late.address]
+    owner.join(addresses)
+    late.join(addresses)
+    assert [owner(0), late(0)] == ["the owner's"] * 2

@@ -110,6 +110,26 @@ def test_nodes_that_may_yet_come_are_waited_for():
         place(job_with(*wanted), Cluster(head, planned=[Node({"CPU": 8, "GPU": 1}, None, count=3)]))
 
 
+def test_a_live_pool_without_gpus_is_not_taken_for_one_that_may_come():
+    cluster = Cluster([Node({"CPU": 4}, {"pool": "cpu"})], planned=[Node({"CPU": 8, "GPU": 1}, None, count=4)])
+    assert not place(job_with("run.label_selector.pool=cpu"), cluster).use_gpu
+    assert place(job_with(), cluster).use_gpu
+
+
+def test_a_share_of_a_gpu_that_is_not_there_is_refused_with_a_fix_that_works(monkeypatch):
+    wanted, laptop = ("run.gpu=true", "run.gpu_share=0.5"), machine(monkeypatch, 4, 0)
+    with pytest.raises(InputError, match=r"no node has a GPU; set run\.gpu=auto"):
+        place(job_with(*wanted), laptop)
+    assert not place(job_with(*wanted, "run.gpu=auto"), laptop).use_gpu
+
+
+def test_auto_says_when_it_leaves_gpus_idle(monkeypatch, caplog):
+    assert place(job_with("run.workers=auto"), machine(monkeypatch, 64, 8)).least == 8
+    assert not caplog.text
+    assert place(job_with("run.workers=auto", "train.micro_batch_size=16"), machine(monkeypatch, 64, 8)).least == 2
+    assert "room for 8 workers on GPUs, but a step has 2 micro-batches, so the run uses 2" in caplog.text
+
+
 def test_trials_share_the_cores_and_the_gpus_out():
     placement = place(job_with("run.gpu_share=0.25", "run.accelerator_type=A100"), POOLS, runs_at_once=100)
     assert (placement.cpus, placement.groups(POOLS)) == (2, 16)
@@ -120,6 +140,7 @@ def test_trials_share_the_cores_and_the_gpus_out():
     ("overrides", "sentence"),
     [
         (("run.gpu=false", "run.gpu_share=0.5"), "run.gpu_share is 0.5, but has no effect when run.gpu is false"),
+        (("run.workers=[1, 4]", "run.placement_strategy=STRICT_PACK"), "cannot start an elastic run.workers; use PACK"),
         (("run.resources.GPU=2",), "has GPU, which is no custom resource; use run.gpu_share"),
         (("run.resources.licence=1.5",), "only whole numbers"),
         (("run.label_selector={my pool: a}",), "has 'my pool'; use a label's name"),

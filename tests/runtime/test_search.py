@@ -165,6 +165,22 @@ def test_a_search_queues_on_a_busy_cluster_and_its_trials_save_when_it_is_stoppe
 
 
 @pytest.mark.slow
+def test_a_trial_of_two_workers_that_gets_no_machines_has_not_failed(job, tmp_path):
+    job["tune"] = {"space": {"optimizer.lr": {"grid": [0.01]}}}
+    others = ray.util.placement_group([{"CPU": 2}])
+    try:
+        ray.get(others.ready())
+        with pytest.raises(RunError, match=r"Within run.queue_timeout \(1s\), the cluster has not given 2 workers"):
+            raytrain_jobs.tune(job, "run.workers=2", "run.queue_timeout=1s")
+    finally:
+        ray.util.remove_placement_group(others)
+    assert {trial["state"] for trial in json.loads((tmp_path / "runs/toy/search.json").read_text())["trials"]} == {
+        "running"
+    }
+    require_all_back()
+
+
+@pytest.mark.slow
 def test_a_search_whose_trials_all_fail_says_why(job):
     job["tune"] = {"concurrency": 1, "space": {"optimizer.lr": {"grid": [0.01]}}}
     with pytest.raises(RunError, match=r"(?s)Every trial failed.*2 of 2: 10 steps in a row were skipped"):
