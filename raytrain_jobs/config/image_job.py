@@ -5,17 +5,35 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection
-from raytrain_jobs.config.section import Auto, Count, Fraction, Text, key_error
+from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, ReadingSection
+from raytrain_jobs.config.section import Auto, Count, Fraction, Text, Whole, key_error
 
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-class ImageDataSection(DataSection, FactorySection):
-    labels: Annotated[list[Text], BeforeValidator(_as_list)] | None = None
-    """Which label files to read, from `root`, where there are several."""
+Globs = Annotated[list[Text], BeforeValidator(_as_list)]
+_Scale = Annotated[list[float], Field(min_length=2, max_length=2)]
+
+
+class ImageDataSection(ReadingSection, DataSection, FactorySection):
+    images: Globs | None = None
+    """Globs from `root` for the images, such as `*/photos/*`, where the layout does not tell."""
+    labels: Globs | None = None
+    """Which label files to read, as paths or globs from `root`, where there are several or the layout does not tell."""
+    channels: Annotated[list[Whole], Field(min_length=1)] | Auto = "auto"
+    """The bands to use, counted from 0; by default all, but for transparency."""
+    scaling: list[_Scale] | Auto | None = "auto"
+    """For each band, the values that become black and white; none for photographs. By default from the training set."""
+    nodata: float | None = None
+    """The pixel value that stands for no data, beside NaN and the one that a GeoTIFF names."""
+    pages: Literal["auto", "slices", "channels", "first"] = "auto"
+    """A TIFF's pages: `slices` are a sample each, the default where its mask has as many; `channels` are bands."""
+    exif: Literal["auto", "apply", "ignore"] = "auto"
+    """Whether images are turned by their EXIF orientation. `auto` turns them, and warns where labels may not follow."""
+    keep_together: list[Literal["copies", "duplicates"]] | Auto = "auto"
+    """What stays on one side of a split that is made here: Roboflow's `.rf.` copies, and files with the same bytes."""
     val_fraction: Fraction | None = None
     """The share of the training images to validate on: 0.1 if the data has no validation split, which it replaces."""
     group_by: Text | None = None
@@ -25,7 +43,9 @@ class ImageDataSection(DataSection, FactorySection):
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:
-        self.check_factory("format", "labels")
+        self.check_factory("format", "images", "labels")
+        if isinstance(self.scaling, list) and any(low >= high for low, high in self.scaling):
+            raise key_error("scaling", f"is {self.scaling}; give each band a pair [low, high]")
         try:
             re.compile(self.group_by or "")
         except re.error as error:

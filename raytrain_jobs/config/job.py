@@ -219,6 +219,15 @@ class DataSection(Section):
         return self
 
 
+class ReadingSection(Section):
+    """The keys of `data` that all built-in tasks have."""
+
+    reading: Literal[1, 2] = 2
+    """1 reads the data as releases before 0.3 did, mistakes included. Their runs and searches set it by themselves."""
+    skip_faulty: bool | list[Text] = False
+    """Train without the samples that have a fault, up to a tenth of all. A run stores their names here."""
+
+
 class ModelSection(Section):
     init_from: Text | None = None
     """For fine-tuning: a run folder, a weights file or a PyTorch state dict to start from."""

@@ -41,11 +41,11 @@ def _from_array(file: IO[bytes]) -> Image.Image:
     return Image.fromarray(array.transpose(1, 2, 0))
 
 
-def upright_size(path: Path) -> tuple[int, int]:
+def upright_size(path: Path, exif: str = "apply") -> tuple[int, int]:
     """(height, width) after EXIF rotation, from the header alone."""
     with opened(path) as image:
         # Without this entry, getexif would decode a PNG's pixels. Pillow turns a TIFF by itself.
-        has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+        has_exif = exif != "ignore" and image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
         sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         return (image.width, image.height) if sideways else (image.height, image.width)
 

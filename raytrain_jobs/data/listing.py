@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from raytrain_jobs.config.job import is_passed_over
@@ -75,6 +75,31 @@ def label_files(root: Path, chosen: list[str] | None, suffix: str, depth: int = 
         if not (root / name).is_file():
             raise InputError(f"data.labels has {name!r}, which is not in {root}; give its path from there.")
     return [root / name for name in chosen if name.lower().endswith(suffix)]
+
+
+def matching(root: Path, globs: Sequence[str], key: str) -> list[Path]:
+    """The files that a key's paths and globs name. A folder stands for all below it, and case does not matter."""
+    files = {path.relative_to(root).as_posix(): path for path in files_below(root)}
+    found: dict[Path, None] = {}
+    for glob in globs:
+        fits = glob_test(glob.removeprefix(f"{root}/"))
+        if not (paths := [path for name, path in files.items() if fits(name)]):
+            hint = f"try {f'**/{glob}'!r}" if any(map(glob_test(f"**/{glob}"), files)) else "give its path from there"
+            raise InputError(f"{key} has {glob!r}, which is not in {root}; {hint}.")
+        found |= dict.fromkeys(paths)
+    return list(found)
+
+
+def glob_test(glob: str) -> Callable[[str], bool]:
+    """Whether a relative path fits. `*` and `?` stay within a name, and `**` spans folders."""
+    plain = unicodedata.normalize("NFC", glob).replace("\\", "/").removeprefix("./").rstrip("/")
+    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    pieces = (
+        wildcards.get(piece) or (piece.replace("[!", "[^") if number % 2 else re.escape(piece))
+        for number, piece in enumerate(re.split(r"(\*\*/|\*\*|\*|\?|\[!?(?:0-9|[1-9]-9|a-z|A-Z|\w)+\])", plain))
+    )
+    pattern = re.compile(f"(?:{''.join(pieces)}|{re.escape(plain)})(?:/.*)?", re.IGNORECASE | re.DOTALL)
+    return lambda name: bool(pattern.fullmatch(unicodedata.normalize("NFC", name)))
 
 
 def find_images(folder: Path) -> list[Path]:

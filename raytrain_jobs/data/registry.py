@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +24,8 @@ Entry = Mapping[str, Any]
 L = TypeVar("L")
 R = TypeVar("R")
 _MOST_WRAPPERS = 3
+LATER = 1000
+"""Each multiple of this in `order` is a round of its own, so that a new format never takes a folder from an older."""
 
 
 @dataclass(frozen=True)
@@ -130,14 +133,16 @@ def read_data(
 
 def _recognise(formats: dict[str, DataFormat], root: Path, config: Any) -> tuple[DataFormat, Path, object]:
     """Archives often wrap a data set in a folder or two, which are looked into."""
-    candidates, folder = [format for format in formats.values() if config.format in ("auto", format.name)], root
-    for _ in range(_MOST_WRAPPERS + 1):
-        for format in candidates:
-            if found := format.read(folder, config):
-                return format, folder, found
-        if len(inner := subfolders(folder)) != 1:
-            break
-        folder = inner[0]
+    candidates = [format for format in formats.values() if config.format in ("auto", format.name)]
+    for _, of_round in groupby(candidates, lambda format: format.order // LATER):
+        in_turn, folder = list(of_round), root
+        for _ in range(_MOST_WRAPPERS + 1):
+            for format in in_turn:
+                if found := format.read(folder, config):
+                    return format, folder, found
+            if len(inner := subfolders(folder)) != 1:
+                break
+            folder = inner[0]
     shapes = "".join(f"\n  {format.name}: {format.looks_like}" for format in candidates)
     parts = name_some([path.name for path in subfolders(root)])
     hint = f" If one of its folders ({parts}) is the data set, point data.root at that." if parts else ""

@@ -38,7 +38,7 @@ def read_each(doing: str, items: Sequence[T], read: Callable[[T], R], file_of: C
         for chunk in pool.map(read_chunk, range(0, len(items), _CHUNK)):
             for result in chunk:
                 if isinstance(result, InputError):
-                    fault(file_of(items[len(results)]), str(result))
+                    fault(file := file_of(items[len(results)]), str(result), sample=file)
                 results.append(None if isinstance(result, InputError) else result)
             log.debug("%s", doing, extra={"progress": (len(results), len(items))})
     finally:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
@@ -32,6 +33,8 @@ class Layout(Generic[R]):
 
     splits: dict[str, list[R]]
     format: str = field(default="auto", kw_only=True)
+    sources: Sequence[Path] = field(default=(), kw_only=True)
+    """The label files, tables and lists that were read, as far as the records do not name them."""
 
 
 def settle_splits(splits: dict[str, list[R]], config: ImageDataSection) -> dict[str, list[R]]:

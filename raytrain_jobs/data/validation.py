@@ -27,6 +27,10 @@ class DataReport:
     """These stop a run."""
     warnings: list[Finding] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    samples: dict[Finding, str] = field(default_factory=dict)
+    """For a fault that spoils only one sample: a file of that sample alone, or its name."""
+    skipped: list[Finding] = field(default_factory=list)
+    """The faults of the samples that `data.skip_faulty` leaves out, each under its sample."""
 
     def as_error(self) -> InputError:
         messages = list(dict.fromkeys(fault.message for fault in self.faults))
@@ -47,22 +51,29 @@ def collecting() -> Iterator[DataReport]:
         _report.reset(token)
 
 
-def fault(file: object, message: str) -> None:
-    """`message` names the file and the fix."""
+def current_report() -> DataReport:
+    """Outside `collecting`, one that nobody reads."""
+    return _report.get() or DataReport()
+
+
+def fault(file: object, message: str, sample: object = None) -> None:
+    """`message` names the file and the fix. With a `sample`, `data.skip_faulty` may leave that out instead."""
     if (found := _report.get()) is None:
         raise InputError(message)
     found.faults.append(Finding(str(file), message))
+    if sample is not None:
+        found.samples[found.faults[-1]] = str(sample)
 
 
 @contextmanager
-def checking(file: object) -> Iterator[None]:
+def checking(file: object, sample: object = None) -> Iterator[None]:
     """An InputError inside is a fault of this file."""
     try:
         yield
     except InputError as error:
         if _report.get() is None:
             raise
-        fault(file, str(error))
+        fault(file, str(error), sample)
 
 
 def warn(problem: str, files: Sequence[object]) -> None:

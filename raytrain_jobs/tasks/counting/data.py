@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -14,17 +13,15 @@ from torchvision.transforms import v2
 from torchvision.utils import draw_keypoints
 
 from raytrain_jobs.data.images import read_image
-from raytrain_jobs.data.registry import Entry, read_data
 from raytrain_jobs.data.scan import image_sizes
-from raytrain_jobs.data.shapes import ShapeLabels, as_points
 from raytrain_jobs.data.splits import Layout
-from raytrain_jobs.data.validation import fault, warn
 from raytrain_jobs.engine.evaluation import checksum
 from raytrain_jobs.engine.task import Batch, Samples, Suggestions
-from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
 from raytrain_jobs.tasks.counting.config import CountAugmentConfig, CountingJob
-from raytrain_jobs.tasks.counting.points import PointRecord, block_counts, points_from_shapes, resolve_bins
+from raytrain_jobs.tasks.counting.points import PointRecord, block_counts, resolve_bins
+from raytrain_jobs.tasks.counting.reading import check_points, read_points
 
 
 class CountingData(LabelledImageData[CountingJob, PointRecord]):
@@ -32,10 +29,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     @cached_property
     def layout(self) -> Layout[PointRecord]:
-        format, found = read_data("counting", self.job, self.root, Layout, _own_record)
-        format.refuse_unused(self.job.data, ["labels"] if isinstance(found, ShapeLabels) else ["labels", "categories"])
-        found = points_from_shapes(found, self.job.data.categories) if isinstance(found, ShapeLabels) else found
-        return Layout(found.splits if isinstance(found, Layout) else found, format=format.name)
+        return read_points(self.job, self.root)
 
     @cached_property
     def histogram(self) -> Tensor:
@@ -49,7 +43,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def resolved_job(self) -> CountingJob:
         job, train = super().resolved_job(), self.records("train")
-        check_points(job.data.root, train + self.records("val"))
+        self._check_points(train + self.records("val"))
         if not (heads := sum(len(record.points) for record in train)):
             raise InputError(f"The training images in {job.data.root} have no labelled point; check the labels.")
         if job.data.baseline_count == "auto":
@@ -59,7 +53,10 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def check(self) -> None:
         super().check()
-        check_points(self.job.data.root, self.splits.get("test", []))
+        self._check_points(self.splits.get("test", []))
+
+    def _check_points(self, records: list[PointRecord]) -> None:
+        check_points(self.job.data, records, image_sizes(self.job.data.root, [record.image for record in records]))
 
     def statistics(self) -> list[dict[str, Any]]:
         counts = {split: [len(record.points) for record in records] for split, records in self.splits.items()}
@@ -103,31 +100,6 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def draw_sample(self, sample: Batch) -> Tensor:
         return draw_keypoints(sample["image"].contiguous(), sample["points"][None], colors="red", radius=2)
-
-
-def _own_record(name: str, folder: Path, entry: Entry) -> PointRecord:
-    return PointRecord(name, folder / entry["image"], as_points(entry["points"]))
-
-
-def check_points(root: str, records: list[PointRecord]) -> None:
-    strays, total, outside = [], 0, 0
-    for record, size in zip(records, image_sizes(root, [record.image for record in records]), strict=True):
-        if size is None:
-            continue
-        height, width = size
-        if record.size not in (None, (height, width)):
-            sizes = f"has the height and width {height, width}, but was labelled at {record.size}"
-            fault(record.image, f"{record.image} {sizes}; label it as it is now.")
-        elif count := int(((record.points < 0) | (record.points > (width, height))).any(axis=1).sum()):
-            strays.append(record.image)
-            outside += count
-        total += len(record.points)
-    warn("Points outside the image count at its nearest edge", strays)
-    if outside > total / 10:
-        problem = f"{outside} of {total} points lie outside their images ({name_some([path.name for path in strays])})"
-        fault(root, f"{problem}; give them as x and y in pixels of the images as they are now.")
-    if total > 1 and all((abs(record.points) <= 1).all() for record in records):
-        fault(root, "All points lie between 0 and 1; give them in pixels, not as shares of the image.")
 
 
 def augment(sample: Batch, config: CountAugmentConfig) -> Batch:

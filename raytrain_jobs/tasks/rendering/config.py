@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, largest_divisor
+from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, ReadingSection, largest_divisor
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Whole, key_error
 from raytrain_jobs.data.registry import format_key
 
@@ -24,7 +24,7 @@ _Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
 _Row = Annotated[list[float], Field(min_length=4, max_length=4)]
 
 
-class RenderDataConfig(DataSection, FactorySection):
+class RenderDataConfig(ReadingSection, DataSection, FactorySection):
     format: str = format_key("rendering")
     """The layout of `root`; `transforms` is instant-ngp's and nerfstudio's."""
     scale: Positive = 1.0

@@ -27,6 +27,7 @@ from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
 from raytrain_jobs.tasks.segmentation import masks
 from raytrain_jobs.tasks.segmentation.classes import STRAY, classes_of, resolve_classes, stray_fault
 from raytrain_jobs.tasks.segmentation.config import SegAugmentConfig, SegDataConfig, SegmentationJob
+from raytrain_jobs.tasks.segmentation.drawing import from_shapes
 from raytrain_jobs.tasks.segmentation.masks import COLOUR_TABLES, IGNORED, MaskLayout, MaskRecord, overlay
 from raytrain_jobs.tasks.segmentation.model import check_options
 
@@ -44,7 +45,7 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord]):
     @cached_property
     def layout(self) -> MaskLayout:
         format, found = read_data("segmentation", self.job, self.root, MaskLayout, _own_record)
-        found = masks.from_shapes(found) if isinstance(found, ShapeLabels) else found
+        found = from_shapes(found, self.job.data) if isinstance(found, ShapeLabels) else found
         layout = found if isinstance(found, MaskLayout) else MaskLayout(found)
         has_colours = format.name in ("folders", "voc") and layout.depends_on
         format.refuse_unused(self.job.data, ["labels"] if has_colours else ["labels", "unknown_colors"])

@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 
 from raytrain_jobs import InputError
 from raytrain_jobs.tasks.segmentation.classes import read_colour_table
-from raytrain_jobs.tasks.segmentation.masks import decode_runs
+from raytrain_jobs.tasks.segmentation.drawing import decode_runs
 from tests.support import mutations, resolved, save_image, write
 
 BLANK = np.zeros((2, 4, 3), np.uint8)
