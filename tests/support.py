@@ -14,6 +14,7 @@ from unittest.mock import patch
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -85,6 +86,7 @@ TINY_JOBS = {
     "custom": _custom_job,
     "counting": _counting_job,
     "segmentation": _segmentation_job,
+    "bands": _segmentation_job,
     "rendering": _rendering_job({"name": "grid", "resolution": 8, "growth": [[4, 12]]}, 0.3),
     "nerf": _rendering_job({"name": "nerf", "width": 24, "depth": 6, "samples": 8, "fine_samples": 8}, 0.005),
     "body": _rendering_job({"name": "neural_body", "skip_empty": True, **_BODY}, 0.01),
@@ -92,9 +94,25 @@ TINY_JOBS = {
 TASKS = ("counting", "rendering", "segmentation")
 
 
+def _write_stacks(root):
+    """Stacks of four slices, in five bands of float32 with gaps. Only the last band shows the squares."""
+    random = np.random.RandomState(0)
+    for number in range(7):
+        masks = np.zeros((4, 48, 48), np.uint8)
+        for mask, (top, left) in zip(masks, random.randint(24, size=(4, 2)), strict=True):
+            mask[top : top + 24, left : left + 24] = 1
+        images = random.normal(-20, 0.01, (4, 5, 48, 48)).astype(np.float32)
+        images[:, 4] += 0.1 * masks
+        images[:, 0, :2] = np.nan
+        save_tiff(root / f"images/{number}.tif", images, planarconfig="separate")
+        save_tiff(root / f"masks/{number}.tif", masks)
+
+
 def write_tiny_data(name, root):
     if name == "segmentation":
         segmentation_demo.write_data(root, train_count=24, val_count=3)
+    elif name == "bands":
+        _write_stacks(root)
     elif name == "counting":
         counting_demo.write_data(root, train_count=24, val_count=5)
     elif name == "custom":
@@ -176,6 +194,12 @@ def wait_for(condition, seconds=120):
 def save_image(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(np.asarray(pixels))).save(path, **options)
+
+
+def save_tiff(path, values, nodata=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tags = [] if nodata is None else [(42113, "s", 0, str(nodata))]
+    tifffile.imwrite(path, values, **{"photometric": "minisblack", "extratags": tags} | options)
 
 
 def write(path, content):

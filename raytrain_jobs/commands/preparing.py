@@ -20,6 +20,7 @@ from raytrain_jobs.config.text_files import dump_commented_yaml
 from raytrain_jobs.console.progress import progress_console
 from raytrain_jobs.console.text import printable
 from raytrain_jobs.data.images import to_pillow
+from raytrain_jobs.data.inventory import NamesItsFiles, account_for
 from raytrain_jobs.data.validation import Finding, checking, collecting
 from raytrain_jobs.engine.run_setup import check_plan
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
@@ -30,7 +31,7 @@ from raytrain_jobs.storage.folder import RunFolder, write_whole
 from raytrain_jobs.storage.lock import writing_storage
 from raytrain_jobs.tasks import build_task
 
-_DEFAULTS_LEFT_OUT = {"data.mask_values": "index"}
+_DEFAULTS_LEFT_OUT: dict[str, Any] = {"data.mask_values": "index", "data.scaling": None, "data.keep_together": []}
 _SHEET_SAMPLES, _SHEET_COLUMNS, _CELL_WIDTH = 12, 3, 480
 
 
@@ -63,6 +64,7 @@ def init(
         set_value(start, "data.root", first.job.data.root)
         with collecting() as found, checking(first.data.root):
             suggestions = first.data.suggest()
+        choices = found.assumptions  # some are not made again once the job file has their keys
         if suggestions is None:
             raise found.as_error()
         for key, (value, _) in suggestions.items():
@@ -72,11 +74,13 @@ def init(
         built = build_task(values)
         with collecting() as found, checking(built.data.root):
             built = built.resolved()
+            _account_for_files(built)
+        found.assumptions[:0] = [text for text in choices if text not in found.assumptions]
         settled = {key: attrgetter(key)(built.job) for key in built.data.settled_keys}
         if str(built.data.root) in (fault.file for fault in found.faults):  # not one file's, so the job is a guess
             raise found.as_error()
         for key, value in settled.items():
-            if value != _DEFAULTS_LEFT_OUT.get(key, "auto"):
+            if value not in ("auto", _DEFAULTS_LEFT_OUT.get(key, "auto")):
                 set_value(values, key, value)
         set_value(values, "run.workers", flatten(values).get("run.workers", "auto"))
         comments = {key: comment for key, (_, comment) in suggestions.items() if comment and key not in given}
@@ -85,6 +89,11 @@ def init(
         text = _heading(path, found.assumptions) + dump_commented_yaml(values, comments)
         path.write_text(text, "utf-8", "backslashreplace")
     return InitResult(path, flatten(values).get("data.format"), found.assumptions, len(found.faults))
+
+
+def _account_for_files(task: TaskParts) -> None:
+    if isinstance(task.data, NamesItsFiles):
+        account_for(task.data.root, task.data.files_used())
 
 
 def _is_displaced(key: str, given: dict[str, Any]) -> bool:
@@ -130,6 +139,7 @@ def check(job: JobSource, *overrides: str, out: str | os.PathLike[str] | None = 
             check_plan(task)
             is_resolved = True
         with checking(task.data.root):
+            _account_for_files(task)
             task.data.check()
         if is_resolved:
             statistics, sheet = task.data.statistics(), _draw_sheet(task)

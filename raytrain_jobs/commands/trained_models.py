@@ -29,7 +29,7 @@ from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import local_device, torch_threads
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.outputs import Predicted
-from raytrain_jobs.inference.predictor import ImagePredictor, Predictor, PredictRequest
+from raytrain_jobs.inference.predictor import Entry, ImagePredictor, Predictor, PredictRequest
 from raytrain_jobs.run_files import EVAL
 from raytrain_jobs.runtime.faults import explain_fault, is_lost_machine, own_frame
 from raytrain_jobs.storage.folder import RunFolder, csv_bytes, unique_stamp
@@ -42,7 +42,15 @@ from raytrain_jobs.tasks import build_predictor, build_task
 log = logging.getLogger(__name__)
 
 _ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code")
-_EVAL_KEYS = ("data.root", "data.format", "data.labels", "data.also_read", "run.loader_processes")
+_EVAL_KEYS = (
+    "data.root",
+    "data.format",
+    "data.images",
+    "data.masks",
+    "data.labels",
+    "data.also_read",
+    "run.loader_processes",
+)
 _WORKER_KEYS = tuple(f"run.{key}" for key in ("address", "queue_timeout", *PLACEMENT_KEYS))
 _USES = {"probabilities": "segmentation runs", "workers": "folders of images", "orbit": "rendering runs"}
 
@@ -263,14 +271,14 @@ def predict(
 
 
 def _on_workers(
-    stored: StoredModel, workers: int, location: str, probabilities: bool, images: list[tuple[str, str]]
+    stored: StoredModel, workers: int, location: str, probabilities: bool, images: list[Entry]
 ) -> Iterable[Predicted]:
     from raytrain_jobs.runtime.ray_data import map_on_cluster
 
     job, tensors = stored.task.job.with_values({"run.workers": min(workers, len(images))}), stored.weights.tensors
     values = job.model_dump()
 
-    def start(use_gpu: bool) -> Callable[[tuple[str, str]], Predicted]:
+    def start(use_gpu: bool) -> Callable[[Entry], Predicted]:
         predictor = cast(ImagePredictor, build_predictor(build_task(values).with_values({"run.gpu": use_gpu}), tensors))
         return partial(predictor.predict_file, data_path(location), probabilities)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module, resources
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -40,7 +41,7 @@ from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes, unique_stamp
 from raytrain_jobs.storage.history import latest_previews
 from raytrain_jobs.storage.lock import locked
 from raytrain_jobs.storage.records import is_in_live_search, read_status, record_state
-from raytrain_jobs.storage.stored import set_aside
+from raytrain_jobs.storage.stored import in_stored_reading, set_aside
 from raytrain_jobs.storage.trackers.forwarding import forwarding, remote_trackers
 from raytrain_jobs.storage.weights import checked_best, read_weights
 from raytrain_jobs.tasks import TASK_NAMES, build_task
@@ -77,11 +78,24 @@ def train(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool 
         take_over: On object storage, take the run from a driver that is still alive.
     """
     with progress_console() as console:
-        task = build_task(read_job(job, overrides))
+        task = build_task(values := read_job(job, overrides))
         check_settings(task.job)
         remote_trackers(task.job)
+        if not fresh:
+            task = continued(task, values, lambda: RunFolder.at(task.job.run.storage).child(task.job.name))[0]
         _warn_of_unused_placement(task.job.run)
         return train_task(resolve_job(task), console, fresh, take_over)
+
+
+def continued(
+    task: TaskParts, values: dict[str, Any], folder: Callable[[], RunFolder]
+) -> tuple[TaskParts, dict[str, Any]]:
+    """The task and its job's values, reading the data as the run or search in that folder has."""
+    try:
+        kept = in_stored_reading(values, folder())
+    except OSError:  # taking the folder's lock says what is wrong
+        kept = values
+    return task if kept is values else build_task(kept), kept
 
 
 def _warn_of_unused_placement(settings: RunSection) -> None:

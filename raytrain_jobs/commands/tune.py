@@ -14,7 +14,7 @@ from typing import Any
 from rich.console import Console
 
 from raytrain_jobs.commands.guard import command
-from raytrain_jobs.commands.training import check_settings, train_locked
+from raytrain_jobs.commands.training import check_settings, continued, train_locked
 from raytrain_jobs.config.loading import JobSource, read_job
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.console.progress import SearchDisplay, log_file, progress_console
@@ -65,6 +65,8 @@ def tune(job: JobSource, *overrides: str, fresh: bool = False, take_over: bool =
         task = build_task(values)
         check_search(task, values)
         remote_trackers(task.job)
+        if not fresh:
+            task, values = continued(task, values, lambda: search_folder(task.job))
         as_written, task = task.job, resolve_job(task)
         _warn_of_few_validations(task)
         try:

@@ -13,6 +13,8 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+PIXEL_KEYS = ("channels", "nodata", "pages", "exif")
+"""Those under `data` that say how a file is read, and may differ for other files."""
 Globs = Annotated[list[Text], BeforeValidator(_as_list)]
 _Scale = Annotated[list[float], Field(min_length=2, max_length=2)]
 
@@ -32,8 +34,8 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
     """A TIFF's pages: `slices` are a sample each, the default where its mask has as many; `channels` are bands."""
     exif: Literal["auto", "apply", "ignore"] = "auto"
     """Whether images are turned by their EXIF orientation. `auto` turns them, and warns where labels may not follow."""
-    keep_together: list[Literal["copies", "duplicates"]] | Auto = "auto"
-    """What stays on one side of a split that is made here: Roboflow's `.rf.` copies, and files with the same bytes."""
+    keep_together: list[Literal["copies", "duplicates", "folders"]] | Auto = "auto"
+    """What stays on one side of a split that is made here: Roboflow's `.rf.` copies, equal files, a folder's images."""
     val_fraction: Fraction | None = None
     """The share of the training images to validate on: 0.1 if the data has no validation split, which it replaces."""
     group_by: Text | None = None
@@ -46,12 +48,25 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
         self.check_factory("format", "images", "labels")
         if isinstance(self.scaling, list) and any(low >= high for low, high in self.scaling):
             raise key_error("scaling", f"is {self.scaling}; give each band a pair [low, high]")
+        if self.reading == 1:
+            self.refuse_unused("images", *PIXEL_KEYS, "scaling", "keep_together", because="while data.reading is 1")
         try:
             re.compile(self.group_by or "")
         except re.error as error:
             problem = f"is {self.group_by!r} ({error}); use prefix, folder or a regular expression"
             raise key_error("group_by", problem) from None
         return self
+
+    @property
+    def takes_photographs(self) -> bool:
+        """For a resolved job: whether its input is 8-bit RGB."""
+        return not (isinstance(self.scaling, list) or isinstance(self.channels, list))
+
+    @property
+    def input_channels(self) -> int:
+        """Of a resolved job's model. One band is given to it three times."""
+        listed = self.scaling if isinstance(self.scaling, list) else self.channels
+        return len(listed) if isinstance(listed, list) and len(listed) > 1 else 3
 
 
 class BackboneSection(ModelSection, FactorySection):
@@ -78,7 +93,11 @@ class BackboneSection(ModelSection, FactorySection):
 
 
 class ImageJob(Job):
-    inference_keys: ClassVar[tuple[str, ...]] = ("model.window", "model.window_overlap")
+    inference_keys: ClassVar[tuple[str, ...]] = (
+        "model.window",
+        "model.window_overlap",
+        *(f"data.{key}" for key in PIXEL_KEYS),
+    )
 
     data: ImageDataSection
     model: BackboneSection

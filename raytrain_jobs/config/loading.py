@@ -60,6 +60,7 @@ def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]
         if not text or not all(key.split(".")):
             raise InputError(f"{override!r} is not an override; write key=value, as in train.epochs=10.")
         is_text = key in _TEXT_KEYS and (key == "name" or text not in ("none", "null"))
+        is_text |= text.startswith("*")  # a glob; an override has no anchor that it could be an alias of
         set_value(values, key, text if is_text else parse_yaml(text, f"The value of {key}"))
     if found := find_own_code(values, folders):
         set_value(values, "run.code", found)
@@ -193,3 +194,10 @@ def _unknown_key(key: str, value: str, known: list[str]) -> str:
         guesses = ["optimizer.lr"]
     fix = f"did you mean {guesses[0]}?" if guesses else f"use one of {', '.join(siblings)}."
     return f"{key} (set to {value}) is not a job key; {fix}"
+
+
+def with_its_reading(stored: dict[str, Any]) -> dict[str, Any]:
+    """The values of a stored job. Before release 0.3 there was no `data.reading`, and one way to read."""
+    if stored.get("task") in ("counting", "rendering", "segmentation") and isinstance(stored.get("data"), dict):
+        return stored | {"data": {"reading": 1} | stored["data"]}
+    return stored

@@ -42,10 +42,10 @@ def _places(names: set[str]) -> str:
     by_folder = defaultdict(list)
     for name in sorted(names):
         by_folder[name.rpartition("/")[0]].append(name)
-    patterns, places = _patterns(list(by_folder)), defaultdict(list)
+    patterns, places = _patterns(list(by_folder)), defaultdict[str, list[str]](list)
     for folder, files in by_folder.items():
         places[patterns[folder]] += files
-    described = []
+    described: list[str] = []
     for pattern, files in sorted(places.items(), key=lambda item: -len(item[1])):
         suffixes = name_some(sorted({PurePosixPath(file).suffix.lower() or "plain" for file in files}))
         folder = f"{pattern}/" if pattern else "the top folder"

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from raytrain_jobs.config.image_job import ImageDataSection
+from raytrain_jobs.data.scan import same_bytes
 from raytrain_jobs.data.validation import assume, warn
 from raytrain_jobs.errors import InputError
 
 FRAME_NAMES = r"(.+)[_-]\w?\d+(\.\w+)?$"
 _LEAST_FRAMES_A_VIDEO = 10
+_LEAST_FOLDERS = 5  # fewer are more likely classes than patients or sites
+_KEPT_WITH = {"copies": "another `.rf.` copy", "duplicates": "an equal file", "folders": "their folder"}
 
 
 class NamedImage(Protocol):
@@ -37,24 +40,54 @@ class Layout(Generic[R]):
     """The label files, tables and lists that were read, as far as the records do not name them."""
 
 
-def settle_splits(splits: dict[str, list[R]], config: ImageDataSection) -> dict[str, list[R]]:
-    """Where the data has no validation split, one is taken from the training images, never from test."""
-    splits = {split: records for split, records in splits.items() if records}
+def page_of(record: NamedImage) -> int | None:
+    """For a slice of a stack."""
+    return getattr(record, "page", None)
+
+
+def settle_splits(layout: Layout[R], config: ImageDataSection) -> tuple[dict[str, list[R]], list[str]]:
+    """Where the data has no validation split, one is taken from the training images, never from test.
+
+    It also returns the kinds of `data.keep_together` that held any of those together.
+    """
+    splits = {split: records for split, records in layout.splits.items() if records}
     if config.train_on != "train" and config.train_on in splits:
         splits["train"] = splits.pop(config.train_on)
     elif config.train_on != "train":
         splits.pop("train", None)
     if "train" not in splits:
-        return splits
-    if "val" not in splits or config.val_fraction is not None:
-        if "val" in splits:
-            assume("data.val_fraction is set, so the data's own validation split is not used.")
-        return splits | _split_off_validation(splits["train"], config)
+        return splits, []
+    is_made_here = "val" not in splits or config.val_fraction is not None
+    if is_made_here and "val" in splits:
+        del splits["val"]
+        assume("data.val_fraction is set, so the data's own validation split is not used.")
+    _warn_of_parted_copies(splits)
+    if is_made_here:
+        groups, kinds = _groups(splits["train"], config, layout.format)
+        return _in_order(splits | _split_off_validation(splits["train"], groups, config)), kinds
     if config.group_by:
         train, val = ({_group(record.name, config) for record in splits[split]} for split in ("train", "val"))
         shared = sorted(train & val)
         warn("The data's own train and val splits share these groups (data.val_fraction splits anew)", shared)
-    return splits
+    return splits, []
+
+
+def _in_order(splits: dict[str, list[R]]) -> dict[str, list[R]]:
+    return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+
+
+def _original(record: NamedImage) -> str | None:
+    """Roboflow names its augmented copies of `a.jpg` `a_jpg.rf.HASH.jpg`."""
+    original, mark, _ = record.image.name.rpartition(".rf.")
+    return original if mark else None
+
+
+def _warn_of_parted_copies(splits: dict[str, list[R]]) -> None:
+    trained = set(map(_original, splits["train"])) - {None}
+    for split in ("val", "test") if trained else ():
+        fix = " (data.val_fraction splits the training images anew)" * (split == "val")
+        copies = [record.image for record in splits.get(split, []) if _original(record) in trained]
+        warn(f"Copies of the same photograph are in train and {split}, which flatters the score{fix}", copies)
 
 
 def pick_split(splits: dict[str, list[R]], split: str, config: ImageDataSection) -> list[R]:
@@ -68,26 +101,72 @@ def pick_split(splits: dict[str, list[R]], split: str, config: ImageDataSection)
     return splits[split]
 
 
-def _split_off_validation(records: list[R], config: ImageDataSection) -> dict[str, list[R]]:
+def _groups(records: list[R], config: ImageDataSection, format: str) -> tuple[list[str], list[str]]:
+    """A name for each record's group, and the kinds of `data.keep_together` that joined any."""
+    names = [_group(record.name, config) for record in records]
+    first_of: dict[str, str] = {}
+
+    def first(name: str) -> str:
+        while name in first_of:
+            name = first_of[name]
+        return name
+
+    def join(keys: Sequence[object]) -> int:
+        seen, joined = dict[object, str](), 0
+        for name, key in zip(names, keys, strict=True):
+            if key is not None and len(both := {first(seen.setdefault(key, name)), first(name)}) > 1:
+                first_of[max(both)], joined = min(both), joined + 1
+        return joined
+
+    if any(page_of(record) is not None for record in records) and len({record.image for record in records}) > 1:
+        join([record.image for record in records])
+    wanted, kinds = config.keep_together, []
+    if wanted == "auto":
+        has_sites = format == "paired" and len({record.image.parent for record in records}) >= _LEAST_FOLDERS
+        wanted = [] if config.reading == 1 else ["copies", "duplicates"]
+        wanted += ["folders"] if wanted and has_sites and not config.group_by else []
+    for kind in wanted:
+        if kind == "duplicates":
+            keys = same_bytes(config.root, [record.image for record in records])
+            keys = [key if page_of(record) in (None, 0) else None for key, record in zip(keys, records, strict=True)]
+        else:
+            keys = [_original(record) if kind == "copies" else record.image.parent for record in records]
+        # With most images in one group, such as blank tiles, there would be nothing left to split.
+        commonest, count = Counter(keys).most_common(1)[0]
+        is_most = 2 * count > len(keys) and (count == len(keys) or kind == "duplicates")
+        if joined := join([None if is_most and key == commonest else key for key in keys]):
+            kinds.append(kind)
+            assume(f"{joined} images stay on the side of {_KEPT_WITH[kind]} (data.keep_together).")
+    return [first(name) for name in names], list(kinds)
+
+
+def _split_off_validation(records: list[R], groups: list[str], config: ImageDataSection) -> dict[str, list[R]]:
     """By a hash of the name, so that an image stays on its side as others are added."""
     if len(records) == 1:
         return {"train": records, "val": records}
-    draws = [_draw(_group(record.name, config)) for record in records]
-    if len(distinct := sorted(set(draws))) < 2:
+    if page_of(records[0]) is not None and len({record.image for record in records}) == 1:
+        count = min(max(1, round((config.val_fraction or 0.1) * len(records))), len(records) - 1)
+        assume(f"Validating on the last {count} of the {len(records)} slices of the only stack (data.val_fraction).")
+        return {"train": records[:-count], "val": records[-count:]}
+    draws = list(map(_draw, groups))
+    if len(distinct := sorted(set(draws))) < 2 and not config.group_by:
+        raise InputError("All training images belong together; add others, or set 'data.keep_together=[]'.")
+    if len(distinct) < 2:
         raise InputError(f"data.group_by is {config.group_by!r}, which puts all images in one group; change it.")
     threshold = min(max(config.val_fraction or 0.1, distinct[0]), distinct[-2])  # neither side is empty
     val = [record for record, draw in zip(records, draws, strict=True) if draw <= threshold]
     train = [record for record, draw in zip(records, draws, strict=True) if draw > threshold]
     assume(f"Validating on {len(val)} of the {len(records)} training images (data.val_fraction).")
-    if not config.group_by and _look_like_frames(records):
+    if not config.group_by and _look_like_frames(train, val):
         risk = "The names look like frames of videos, and neighbouring frames on both sides flatter the score."
         assume(f"{risk} If they are, set data.group_by=prefix.")
     return {"train": train, "val": val}
 
 
-def _look_like_frames(records: list[R]) -> bool:
-    videos = Counter(match[1] for record in records if (match := re.search(FRAME_NAMES, record.name)))
-    return sum(count >= _LEAST_FRAMES_A_VIDEO for count in videos.values()) > 1
+def _look_like_frames(*sides: list[R]) -> bool:
+    train, val = (Counter(match[1] for one in side if (match := re.search(FRAME_NAMES, one.name))) for side in sides)
+    videos = {video for video, count in (train + val).items() if count >= _LEAST_FRAMES_A_VIDEO}
+    return len(videos) > 1 and bool(videos & train.keys() & val.keys())
 
 
 def _group(name: str, config: ImageDataSection) -> str:

@@ -33,7 +33,8 @@ def resolve_job(task: TaskParts) -> TaskParts:
         raise found.as_error()
     check_plan(resolved)
     written, now = (flatten(one.job.model_dump()) for one in (task, resolved))
-    return replace(resolved, keys_from_data=tuple(key for key in now if now[key] != written.get(key)))
+    filled = tuple(key for key in now if now[key] != written.get(key))
+    return replace(resolved, keys_from_data=filled, skipped=tuple((one.file, one.message) for one in found.skipped))
 
 
 def check_plan(task: TaskParts) -> None:
@@ -69,6 +70,7 @@ def open_run(task: TaskParts, run: RunFolder) -> TaskParts | None:
         record_state(run, "running")
     stored.write_job(run, task.job)
     stored.write_samples(run, samples, labels)
+    stored.write_skipped(run, task.skipped)
     return task
 
 

@@ -256,6 +256,8 @@ class TaskParts:
     training: TaskTraining
     keys_from_data: tuple[str, ...] = ()
     """The keys that resolving has filled in."""
+    skipped: tuple[tuple[str, str], ...] = ()
+    """The samples that resolving has left out, each with a fault."""
 
     def _with_job(self, job: Job) -> Self:
         """For a job that reads the same files. What has been read is not read again."""

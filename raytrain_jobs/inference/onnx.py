@@ -12,24 +12,43 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raytrain_jobs.config.image_job import ImageJob
+from raytrain_jobs.config.image_job import ImageDataSection, ImageJob
+from raytrain_jobs.data.bands import scaled
 from raytrain_jobs.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
-_TRACED_SHAPE = (2, 203, 277, 3)
-_CHECKED_SHAPES = ((1, 96, 128, 3), (3, 331, 150, 3))
+_TRACED_SHAPE = (2, 203, 277)
+_CHECKED_SHAPES = ((1, 96, 128), (3, 331, 150))
 _FREE_AXES = {0: "batch", 1: "height", 2: "width"}
 _TOLERANCE = 2e-3
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: nn.Module, outputs: Callable[[Tensor], dict[str, Tensor]]) -> None:
+    def __init__(
+        self, model: nn.Module, outputs: Callable[[Tensor], dict[str, Tensor]], config: ImageDataSection
+    ) -> None:
         super().__init__()
-        self.model, self._outputs = model, outputs
+        self.model, self._outputs, self._nodata = model, outputs, config.nodata
+        self._scaling = config.scaling if isinstance(config.scaling, list) else None
+        self._bands = 3 if config.takes_photographs else len(self._scaling or config.channels)
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        """From uint8 [B, H, W, 3], RGB."""
-        return self._outputs(self.model(image.permute(0, 3, 1, 2).float()))
+        """From [B, H, W, bands]: uint8, or with a scaling float32 in the files' units."""
+        bands = image.permute(0, 3, 1, 2).float()
+        if self._scaling:
+            bands = scaled(
+                bands if self._nodata is None else bands.masked_fill(bands == self._nodata, torch.nan), self._scaling
+            )
+        return self._outputs(self.model(bands.repeat(1, 3, 1, 1) if self._bands == 1 else bands))
+
+    def random_images(self, shape: tuple[int, ...]) -> Tensor:
+        pixels = torch.randint(
+            256, (*shape, self._bands), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
+        )
+        if self._scaling is None:
+            return pixels
+        low, high = torch.tensor(self._scaling).T
+        return torch.lerp(low, high, pixels / 255)
 
 
 def write_onnx(
@@ -41,20 +60,17 @@ def write_onnx(
     config, path = job.model, out if out.suffix.lower() == ".onnx" else out / "model.onnx"
     if isinstance(config.window, int) or getattr(config, "flip", False) or getattr(config, "scales", [1.0]) != [1.0]:
         log.warning("The graph sees each image once and whole: windows, flips and scales are not part of it.")
-    graph = _Graph(model.cpu(), outputs).eval()
-    content = _export(graph, {"task": job.task, **metadata})
+    graph = _Graph(model.cpu(), outputs, job.data).eval()
+    bands = {} if job.data.takes_photographs else job.data.model_dump(include={"channels", "scaling"})
+    content = _export(graph, {"task": job.task, **metadata, **bands})
     _check(graph, content)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return path
 
 
-def _random_images(shape: tuple[int, ...]) -> Tensor:
-    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-
-
 def _export(graph: _Graph, metadata: dict[str, Any]) -> bytes:
-    example = _random_images(_TRACED_SHAPE)
+    example = graph.random_images(_TRACED_SHAPE)
     names: dict[str, Any] = {"input_names": ["image"], "output_names": list(graph(example))}
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -74,7 +90,7 @@ def _check(graph: _Graph, content: bytes) -> None:
     import onnxruntime
 
     for shape in _CHECKED_SHAPES:
-        images = _random_images(shape)
+        images = graph.random_images(shape)
         failed = f"The exported graph is wrong for images of {shape[2]} x {shape[1]}, and is not written"
         try:
             session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])

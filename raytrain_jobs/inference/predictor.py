@@ -4,7 +4,7 @@ import io
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,6 +27,8 @@ from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.outputs import Predicted, is_prediction, refuse_to_overwrite, signed, write_predictions
 
 _BANDS = ((), (3,), (4,))  # of a grey, RGB or RGBA array
+Entry = tuple[str, tuple[str, int | None]]
+"""An output's name, with its image's path below the input and its page if that is a slice."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class PredictRequest:
     out: Path
     orbit: bool
     probabilities: bool
-    on_workers: Callable[[list[tuple[str, str]]], Iterable[Predicted]] | None
+    on_workers: Callable[[list[Entry]], Iterable[Predicted]] | None
     """With --workers: it maps `ImagePredictor.predict_file` over a cluster."""
     with_progress: Callable[..., Iterable[Any]]
     """Passes on items, showing what is being done, and perhaps their total."""
@@ -94,14 +96,35 @@ class ImagePredictor(Predictor[JobT]):
 
     @abstractmethod
     def predict_batch(self, images: Tensor) -> list[dict[str, Any]]:
-        """uint8 [B, 3, H, W] on the model's device, to a result each. Its numbers and text make the table's row."""
+        """[B, C, H, W] on the model's device, to a result each. Its numbers and text make the table's row."""
 
     def draw(self, image: Tensor, result: dict[str, Any]) -> list[Image.Image]:
         """A picture for each of `picture_files`."""
         return []
 
     def predict_one(self, source: object) -> dict[str, Any]:
-        return self._predict(_as_image(source))
+        return self._predict(self._as_image(source))
+
+    def _as_image(self, source: object) -> Tensor:
+        if isinstance(source, str | os.PathLike):
+            return self._read(data_path(source), None)
+        if (
+            isinstance(source, np.ndarray)
+            and source.dtype == np.uint8
+            and source.ndim > 1
+            and source.shape[2:] in _BANDS
+        ):
+            source = Image.fromarray(source)
+        if not isinstance(source, Image.Image):
+            raise InputError("An image must be a path, a Pillow image, or a uint8 array [H, W] or [H, W, 3] in RGB.")
+        return from_pillow(source)
+
+    def _read(self, path: Path, page: int | None) -> Tensor:
+        return read_image(path)
+
+    def _slices(self, path: Path) -> list[int | None]:
+        """The pages of a file that are predicted one by one."""
+        return [None]
 
     def _predict(self, image: Tensor) -> dict[str, Any]:
         device = next(self.model.parameters()).device  # a user's `build_model` may need gradients
@@ -110,17 +133,22 @@ class ImagePredictor(Predictor[JobT]):
 
     def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
         source, out = cast(Path, request.source), request.out
-        images = _images_to_predict(source, out)
+        images = {
+            name if page is None else f"{name}/{page:04d}": (file, page)
+            for name, file in _images_to_predict(source, out).items()
+            for page in self._slices(source if source.is_file() else source / file)
+        }
         self._refuse_other_files(images, request)
         here = partial(self.predict_file, source, request.probabilities)
         results = request.on_workers(list(images.items())) if request.on_workers else map(here, images.items())
         return write_predictions(request.with_progress(results, "Predicting", total=len(images)), out, self.table_file)
 
-    def predict_file(self, source: Path, with_probabilities: bool, entry: tuple[str, str]) -> Predicted:
-        """`entry` is an output's name, and its image's path below `source`. It writes nothing."""
-        name, file = entry
+    def predict_file(self, source: Path, with_probabilities: bool, entry: Entry) -> Predicted:
+        """It writes nothing."""
+        name, (file, page) = entry
+        path, file = source if source.is_file() else source / file, file if page is None else f"{file}#{page}"
         try:
-            image = read_image(source if source.is_file() else source / file)
+            image = self._read(path, page)
         except InputError as error:
             return Predicted(name, file, error=str(error))
         result = self._predict(image)
@@ -132,7 +160,7 @@ class ImagePredictor(Predictor[JobT]):
         row = {key: value for key, value in result.items() if isinstance(value, int | float | str)}
         return Predicted(name, file, files, row)
 
-    def _refuse_other_files(self, images: dict[str, str], request: PredictRequest) -> None:
+    def _refuse_other_files(self, images: Collection[str], request: PredictRequest) -> None:
         out, targets = request.out, Counter(pattern.format(name) for name in images for pattern in self.picture_files)
         for name in (name for name, count in targets.items() if count > 1):
             raise InputError(f"Two predictions would both be {name}; rename the input's folder of that name.")
@@ -153,13 +181,3 @@ def _images_to_predict(source: Path, out: Path) -> dict[str, str]:
     uses = Counter(stem_below(path, source).casefold() for path in paths)
     below = {path.relative_to(source).as_posix(): stem_below(path, source) for path in paths}
     return {name if uses[stem.casefold()] > 1 else stem: name for name, stem in below.items()}
-
-
-def _as_image(source: object) -> torch.Tensor:
-    if isinstance(source, str | os.PathLike):
-        return read_image(data_path(source))
-    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.ndim > 1 and source.shape[2:] in _BANDS:
-        source = Image.fromarray(source)
-    if not isinstance(source, Image.Image):
-        raise InputError("An image must be a path, a Pillow image, or a uint8 array [H, W] or [H, W, 3] in RGB.")
-    return from_pillow(source)

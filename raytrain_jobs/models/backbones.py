@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle, islice
 from typing import Any
 
 import timm
@@ -50,10 +51,12 @@ class Normalise(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, backbone: str | None) -> None:
+    def __init__(self, backbone: str | None, bands: int = 3) -> None:
         super().__init__()
         source = timm.get_pretrained_cfg(backbone) if backbone else None
         mean, deviation = (source.mean, source.std) if source else (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        if bands != 3:  # timm repeats the stem's weights in the same way
+            mean, deviation = (tuple(islice(cycle(of), bands)) for of in (mean, deviation))
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, -1, 1, 1))
         self.register_buffer("deviation", 255 * torch.tensor(deviation).view(1, -1, 1, 1))
 
@@ -81,16 +84,18 @@ def resize(features: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 class Backbone(nn.Module):
-    """[B, 3, H, W] to the last feature map, [B, channels, ceil(H / stride), ceil(W / stride)].
+    """[B, bands, H, W] to the last feature map, [B, channels, ceil(H / stride), ceil(W / stride)].
 
     It dilates down to `dilate_to` where the model can, and resizes its features for the rest.
     """
 
-    def __init__(self, name: str, pretrained: bool, stride: int, dilate_to: int, stages: int | None = None) -> None:
+    def __init__(
+        self, name: str, pretrained: bool, stride: int, dilate_to: int, stages: int | None = None, bands: int = 3
+    ) -> None:
         super().__init__()
         options, self._is_dilated = _workable_options(name, dilate_to, stages)
         with pretrained_options(name, pretrained) as source:
-            features: Any = timm.create_model(name, pretrained=pretrained, **options, **source)
+            features: Any = timm.create_model(name, pretrained=pretrained, in_chans=bands, **options, **source)
         self.features = features
         self.channels: int = features.feature_info.channels()[-1]
         self._reduction: int = features.feature_info.reduction()[-1]

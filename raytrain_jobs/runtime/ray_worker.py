@@ -29,6 +29,7 @@ from raytrain_jobs.runtime.ray_probe import problem_here
 from raytrain_jobs.storage import buckets
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.lock import locked
+from raytrain_jobs.storage.stored import in_stored_reading
 from raytrain_jobs.storage.trackers.forwarding import forwarding
 
 BuildTask = Callable[..., TaskParts]
@@ -119,6 +120,8 @@ def train_in_own_trainer(build_task: BuildTask, config: dict[str, Any]) -> None:
         run = RunFolder.at(task.job.run.storage).child(ray.train.get_context().get_experiment_name())
     with ExitStack() as stack:
         if worker.rank == 0:
+            if (kept := in_stored_reading(config, run)) is not config:
+                task = build_task(kept, Path(os.environ.get("PWD", ".")))
             task = resolve_job(task)
             stack.enter_context(locked(run))
             opened = open_run(task, run)

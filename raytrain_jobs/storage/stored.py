@@ -1,15 +1,16 @@
 """What a run learns from, as stored in its folder: job.yaml and the list of samples."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from raytrain_jobs import run_files
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.config.loading import JobT, check_job
+from raytrain_jobs.config.loading import JobT, check_job, with_its_reading
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.config.text_files import dump_yaml, parse_yaml
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+from raytrain_jobs.storage.folder import RunFolder, csv_bytes, unique_stamp
 from raytrain_jobs.storage.weights import weights_source
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,11 @@ def write_samples(run: RunFolder, samples: SampleNames, labels: LabelChecksums) 
     run.write_json(run_files.LABELS_FILE, labels)
 
 
+def write_skipped(run: RunFolder, faults: Sequence[tuple[str, str]]) -> None:
+    if faults:
+        run.write(run_files.SKIPPED_FILE, csv_bytes([{"sample": sample, "fault": fault} for sample, fault in faults]))
+
+
 def read_stored_job(run: RunFolder, job_type: type[JobT]) -> JobT:
     if not run.exists(run_files.JOB_FILE):
         raise InputError(f"{run.path(run_files.JOB_FILE)} is missing; restore it, or start again with --fresh.")
@@ -40,7 +46,18 @@ def stored_values(run: RunFolder) -> dict[str, Any]:
     if not run.exists(run_files.JOB_FILE):
         return {}
     values = parse_yaml(run.read(run_files.JOB_FILE).decode(errors="replace"), run.path(run_files.JOB_FILE))
-    return values if isinstance(values, dict) else {}
+    return with_its_reading(values) if isinstance(values, dict) else {}
+
+
+def in_stored_reading(values: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """A job's values, with the `data.reading` of the older run or search that it is about to continue."""
+    before = stored_values(folder) if folder.is_run or folder.is_search else {}
+    is_older = before.get("task") == values.get("task") and flatten(before).get("data.reading") == 1
+    has_learned = folder.is_search or folder.list(run_files.CHECKPOINTS) or folder.list(run_files.WEIGHTS)
+    if not (is_older and has_learned) or "reading" in values["data"]:
+        return values
+    log.info("It goes on reading its data as the release that began it did (data.reading); --fresh reads it anew.")
+    return values | {"data": values["data"] | {"reading": 1}}
 
 
 def job_changes(before: Job, now: Job) -> list[str]:

@@ -15,6 +15,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from raytrain_jobs.config.loading import with_its_reading
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.run_files import CHECKPOINTS, DAMAGED, VALIDATION, WEIGHTS
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
@@ -76,7 +77,7 @@ def parse_weights(content: bytes, source: str) -> Weights:
         require_known_format(int(metadata["raytrain_jobs_format"]), source)
         scores, tensors = Scores.model_validate(json.loads(metadata["scores"])), safetensors.torch.load(content)
         is_intact = "crc32" not in metadata or metadata["crc32"] == _checksum(tensors)
-        return Weights(tensors, dict(json.loads(metadata["job"])), scores, is_intact)
+        return Weights(tensors, with_its_reading(dict(json.loads(metadata["job"]))), scores, is_intact)
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"{source} is damaged or not from a run; restore it from a copy.") from error
 

@@ -80,6 +80,7 @@ def open_search(task: TaskParts, as_written: Job, folder: RunFolder, fresh: bool
     records.write_search(folder, search)
     stored.write_job(folder, as_written)
     stored.write_samples(folder, sample_names(task), task.data.label_checksums())
+    stored.write_skipped(folder, task.skipped)
     return search
 
 

@@ -16,6 +16,7 @@ LEARNED = {
     "custom": (40, lambda metrics, data: metrics["accuracy"] == 1),
     "counting": (120, lambda metrics, data: metrics["mae"] < metrics["baseline_mae"] / 2),
     "segmentation": (160, lambda metrics, data: metrics["miou"] > segmentation_baseline(data, metrics) + 0.3),
+    "bands": (60, lambda metrics, data: metrics["miou"] > 0.7),
     "rendering": (100, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 8),
     "nerf": (200, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 4),
     "body": (80, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 5),

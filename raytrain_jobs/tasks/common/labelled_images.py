@@ -3,17 +3,24 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
-from typing import ClassVar, Generic, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from raytrain_jobs.config.image_job import ImageJob
 from raytrain_jobs.config.own_code import import_own, references
+from raytrain_jobs.data.bands import read_input, resolve_bands
+from raytrain_jobs.data.images import Header
+from raytrain_jobs.data.inventory import NamesItsFiles
 from raytrain_jobs.data.sample_cache import SampleCache
-from raytrain_jobs.data.scan import check_pixels, image_sizes, warn_of_shared_files
-from raytrain_jobs.data.splits import Layout, NamedImage, pick_split, settle_splits
+from raytrain_jobs.data.scan import check_pixels, image_headers, image_sizes, sample_key, warn_of_shared_files
+from raytrain_jobs.data.skipping import faulty_samples, sparing_samples
+from raytrain_jobs.data.splits import Layout, NamedImage, page_of, pick_split, settle_splits
+from raytrain_jobs.data.validation import checking
 from raytrain_jobs.engine.task import Batch, Samples, ScoresInBatches, StepResult, Suggestions, TaskData, TaskTraining
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.models.backbones import check_backbone
@@ -24,17 +31,18 @@ _STARTER_STEPS = 2000
 _SIZES_LOOKED_AT = 50
 
 
-class LabelledImageData(TaskData[ImageJobT], Generic[ImageJobT, RecordT]):
+class LabelledImageData(TaskData[ImageJobT], NamesItsFiles, Generic[ImageJobT, RecordT]):
     """Its records, of the type RecordT, have a `name` and an `image`."""
 
-    @property
+    settled_keys: ClassVar[tuple[str, ...]] = ("data.channels", "data.scaling", "data.pages", "data.keep_together")
+
     @abstractmethod
-    def layout(self) -> Layout[RecordT]:
+    def read_layout(self) -> Layout[RecordT]:
         """The data as its format gives it."""
 
     @abstractmethod
     def load_record(self, record: RecordT) -> Batch:
-        """The whole image, uint8 [3, H, W], under `image`, and its labels."""
+        """The whole image, from `read_pixels`, under `image`, and its labels."""
 
     @abstractmethod
     def checksums_of(self, split: str) -> list[int]:
@@ -45,18 +53,71 @@ class LabelledImageData(TaskData[ImageJobT], Generic[ImageJobT, RecordT]):
         """Leaves `sample` as it is."""
 
     @cached_property
+    def layout(self) -> Layout[RecordT]:
+        with sparing_samples(self.job.data.skip_faulty is not False):
+            return self.read_layout()
+
+    @cached_property
+    def _skipped(self) -> list[str]:
+        if (given := self.job.data.skip_faulty) is not True:
+            return given or []
+        return faulty_samples(self.root, type(self)(self.job.with_values({"data.skip_faulty": False}))._examine)
+
+    def _examine(self) -> dict[str, list[object]]:
+        records = [record for records in self.layout.splits.values() for record in records]
+        with checking(self.root):
+            self.job = self.resolved_job()
+        self.check()
+        return {self._skip_name(one): [sample_key(one.image, page_of(one)), *self.files_of(one)] for one in records}
+
+    def _skip_name(self, record: RecordT) -> str:
+        """Unlike its name, this differs between splits."""
+        return sample_key(record.image, page_of(record)).removeprefix(f"{self.root}/")
+
+    def files_of(self, record: RecordT) -> list[Path]:
+        return [record.image]
+
+    @cached_property
+    def _settled(self) -> tuple[dict[str, list[RecordT]], list[str]]:
+        layout, skipped = self.layout, set(self._skipped)
+        if skipped:
+            kept = {split: [r for r in of if self._skip_name(r) not in skipped] for split, of in layout.splits.items()}
+            layout = replace(layout, splits=kept)
+        return settle_splits(layout, self.job.data)
+
+    @property
     def splits(self) -> dict[str, list[RecordT]]:
-        return settle_splits(self.layout.splits, self.job.data)
+        return self._settled[0]
 
     def records(self, split: str) -> list[RecordT]:
         return pick_split(self.splits, split, self.job.data)
+
+    @cached_property
+    def headers(self) -> list[Header | None]:
+        """Of the images of train, and then of val."""
+        return image_headers(self.job.data.root, [r.image for r in self.records("train") + self.records("val")])
+
+    def read_pixels(self, record: RecordT) -> Tensor:
+        return read_input(record.image, page_of(record), self.job.data)
 
     def resolved_job(self) -> ImageJobT:
         """Returns a copy, for a subclass to fill in."""
         for key, name in references(self.job.model_dump()).items():
             import_own(key, name, self.job.run.code)
-        warn_of_shared_files(*([record.image for record in self.records(split)] for split in ("train", "val")))
-        return self.job.model_copy(deep=True)
+        job, train, val = self.job.model_copy(deep=True), self.records("train"), self.records("val")
+        warn_of_shared_files(*([r.image for r in records if page_of(r) in (None, 0)] for records in (train, val)))
+        resolve_bands(job.data, [(r.image, page_of(r)) for r in train + val], self.headers, len(train))
+        if job.data.skip_faulty is True:
+            job.data.skip_faulty = self._skipped
+        if job.data.keep_together == "auto" and job.data.reading > 1:
+            job.data.keep_together = cast(Any, self._settled[1])
+        return job
+
+    def files_used(self) -> dict[str, Iterable[Path]]:
+        splits = self.layout.splits
+        labels = {file for records in splits.values() for record in records for file in self.files_of(record)[1:]}
+        images = {f"{split} images": [record.image for record in records] for split, records in splits.items()}
+        return {**images, "labels": [*labels, *self.layout.sources]}
 
     def training_samples(self) -> Samples:
         records = self.records("train")
@@ -75,7 +136,8 @@ class LabelledImageData(TaskData[ImageJobT], Generic[ImageJobT, RecordT]):
         return {split: dict(zip(names[split], self.checksums_of(split), strict=True)) for split in names}
 
     def check(self) -> None:
-        check_pixels(self.job.data.root, {split: [r.image for r in records] for split, records in self.splits.items()})
+        images = {split: [r.image for r in of if page_of(r) in (None, 0)] for split, of in self.splits.items()}
+        check_pixels(self.job.data.root, images, is_scaled=self.job.data.scaling not in (None, "auto"))
 
     def suggest(self) -> Suggestions:
         splits = {split: records for split, records in self.layout.splits.items() if records}
@@ -117,7 +179,7 @@ class BackboneTraining(TaskTraining[ImageJobT], ScoresInBatches):
 
     @abstractmethod
     def infer(self, model: nn.Module, images: Tensor) -> Tensor:
-        """The model's outputs for whole images, [B, 3, H, W]."""
+        """The model's outputs for whole images, [B, C, H, W]."""
 
     @abstractmethod
     def scored(self, outputs: Tensor, batch: Batch) -> StepResult:

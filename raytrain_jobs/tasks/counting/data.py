@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from torchvision.transforms import v2
 from torchvision.utils import draw_keypoints
 
-from raytrain_jobs.data.images import read_image
+from raytrain_jobs.data.bands import as_picture, jitter
 from raytrain_jobs.data.scan import image_sizes
 from raytrain_jobs.data.splits import Layout
 from raytrain_jobs.engine.evaluation import checksum
@@ -25,17 +26,18 @@ from raytrain_jobs.tasks.counting.reading import check_points, read_points
 
 
 class CountingData(LabelledImageData[CountingJob, PointRecord]):
-    """A sample has an `image`, uint8 [3, H, W], and `points`, [N, 2]. A batch adds `blocks`, [B, 1, h, w]."""
+    """A sample has an `image`, [C, H, W], and `points`, [N, 2]. A batch adds `blocks`, [B, 1, h, w]."""
 
-    @cached_property
-    def layout(self) -> Layout[PointRecord]:
+    def read_layout(self) -> Layout[PointRecord]:
+        if self.job.data.pages == "slices":
+            raise InputError("data.pages is slices, but points have no page; save the slices as files of their own.")
         return read_points(self.job, self.root)
 
     @cached_property
     def histogram(self) -> Tensor:
         """float64: how many blocks of the training images hold 0, 1, 2... heads."""
         seen, records = Counter({0: 0, 1: 0}), self.records("train")
-        for record, size in zip(records, image_sizes(self.job.data.root, [r.image for r in records]), strict=True):
+        for record, size in zip(records, self._sizes(records), strict=True):
             if size:
                 counts = block_counts(torch.from_numpy(record.points), tuple(size), self.job.model.reduction)
                 seen.update(dict(enumerate(torch.bincount(counts.flatten().long()).tolist())))
@@ -43,7 +45,8 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def resolved_job(self) -> CountingJob:
         job, train = super().resolved_job(), self.records("train")
-        self._check_points(train + self.records("val"))
+        sizes = [header.size(job.data.exif) if header else None for header in self.headers]
+        check_points(job.data, train + self.records("val"), sizes)
         if not (heads := sum(len(record.points) for record in train)):
             raise InputError(f"The training images in {job.data.root} have no labelled point; check the labels.")
         if job.data.baseline_count == "auto":
@@ -53,10 +56,11 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def check(self) -> None:
         super().check()
-        self._check_points(self.splits.get("test", []))
+        test = self.splits.get("test", [])
+        check_points(self.job.data, test, self._sizes(test))
 
-    def _check_points(self, records: list[PointRecord]) -> None:
-        check_points(self.job.data, records, image_sizes(self.job.data.root, [record.image for record in records]))
+    def _sizes(self, records: list[PointRecord]) -> list[Sequence[int] | None]:
+        return image_sizes(self.job.data.root, [record.image for record in records], self.job.data.exif)
 
     def statistics(self) -> list[dict[str, Any]]:
         counts = {split: [len(record.points) for record in records] for split, records in self.splits.items()}
@@ -78,7 +82,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def load_record(self, record: PointRecord) -> Batch:
         """All points are moved inside the image, so that no crop's edge can lose one."""
-        image = read_image(record.image)
+        image = self.read_pixels(record)
         last = torch.tensor([image.shape[2], image.shape[1]]) - 0.01
         return {"image": image, "points": torch.from_numpy(record.points).clamp(torch.zeros(2), last)}
 
@@ -99,7 +103,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         return super().collate(samples) | {"points": points, "blocks": blocks}
 
     def draw_sample(self, sample: Batch) -> Tensor:
-        return draw_keypoints(sample["image"].contiguous(), sample["points"][None], colors="red", radius=2)
+        return draw_keypoints(as_picture(sample["image"]).contiguous(), sample["points"][None], colors="red", radius=2)
 
 
 def augment(sample: Batch, config: CountAugmentConfig) -> Batch:
@@ -117,7 +121,7 @@ def augment(sample: Batch, config: CountAugmentConfig) -> Batch:
     if random.random() < config.flip:
         image, points = image.flip(-1), torch.stack([crop - points[:, 0], points[:, 1]], dim=1)
     if random.random() < config.color_jitter_probability and (strength := config.color_jitter):
-        image = v2.ColorJitter(strength, strength, strength)(image)
+        image = jitter(image, strength)
     if random.random() < config.blur_probability:
         image = v2.GaussianBlur(5, (0.1, 5.0))(image)
     if random.random() < config.noise_probability:

@@ -107,11 +107,11 @@ def build_head(config: CountModelConfig, loss: CountLossConfig) -> Head:
 class _OwnBackbone(nn.Module):
     """The user's module, from normalised images to features at any stride."""
 
-    def __init__(self, module: nn.Module, reduction: int) -> None:
+    def __init__(self, module: nn.Module, reduction: int, bands: int) -> None:
         super().__init__()
         self.features, self._reduction = module, reduction
         with torch.no_grad():
-            self.channels = module.eval()(torch.zeros(1, 3, 64, 64)).shape[1]
+            self.channels = module.eval()(torch.zeros(1, bands, 64, 64)).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
         return backbones.resize(self.features(images), tuple(side // self._reduction for side in images.shape[-2:]))
@@ -120,12 +120,14 @@ class _OwnBackbone(nn.Module):
 class CountingModel(nn.Module):
     """The first channel is the density, whose sum is the count; the others are the head's raw outputs."""
 
-    def __init__(self, config: CountModelConfig, head: Head, pretrained: bool, own: nn.Module | None = None) -> None:
+    def __init__(
+        self, config: CountModelConfig, head: Head, pretrained: bool, own: nn.Module | None = None, bands: int = 3
+    ) -> None:
         super().__init__()
         self._reduction, self._density = config.reduction, head.density
-        self.normalise = backbones.Normalise(config.backbone if own is None else None)
+        self.normalise = backbones.Normalise(config.backbone if own is None else None, bands)
         of_timm = partial(backbones.Backbone, config.backbone, pretrained, config.reduction, max(16, config.reduction))
-        self.body = of_timm(config.stages) if own is None else _OwnBackbone(own, config.reduction)
+        self.body = of_timm(config.stages, bands) if own is None else _OwnBackbone(own, config.reduction, bands)
         self.head, width = nn.Sequential(), self.body.channels
         layers = [(outputs, 3) for outputs in config.decoder or []]
         if (layers[-1][0] if layers else width) > _WIDEST_FEATURES and config.head != "regression":
@@ -147,5 +149,6 @@ class CountingModel(nn.Module):
 
 
 def build_model(job: CountingJob, head: Head, pretrained: bool) -> nn.Module:
-    model = CountingModel(job.model, head, pretrained, backbones.own_module(job) if job.model.factory else None)
+    own = backbones.own_module(job) if job.model.factory else None
+    model = CountingModel(job.model, head, pretrained, own, job.data.input_channels)
     return backbones.prepare_for_training(model, model.body, job.model)

@@ -7,14 +7,15 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.inference.onnx import write_onnx
-from raytrain_jobs.inference.predictor import ImagePredictor
 from raytrain_jobs.inference.tiling import infer
+from raytrain_jobs.tasks.common.band_predictor import BandPredictor
 from raytrain_jobs.tasks.counting.config import CountingJob
 from raytrain_jobs.tasks.counting.points import density_overlay
 
 
-class CountingPredictor(ImagePredictor[CountingJob]):
+class CountingPredictor(BandPredictor[CountingJob]):
     """A result has a `count`, and a `density` by block, [h, w]."""
 
     export_formats = ("onnx",)
@@ -26,7 +27,9 @@ class CountingPredictor(ImagePredictor[CountingJob]):
         return [{"count": round(float(density.double().sum()), 3), "density": density} for density in densities]
 
     def draw(self, image: Tensor, result: dict[str, Any]) -> list[Image.Image]:
-        return [density_overlay(image, result["density"], self.job.model.reduction, f"{result['count']:.1f}")]
+        return [
+            density_overlay(as_picture(image), result["density"], self.job.model.reduction, f"{result['count']:.1f}")
+        ]
 
     def export(self, format: str, out: Path) -> Iterator[Path]:
         def outputs(maps: Tensor) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.engine.kernels import full_float32
 from raytrain_jobs.engine.task import Batch, Headline, StepResult, Summary, Totals, named_loss
 from raytrain_jobs.inference.tiling import infer
@@ -56,7 +57,14 @@ class CountingTraining(BackboneTraining[CountingJob]):
         metrics, baseline = summarise_errors(totals), summarise_errors(totals, "baseline_")
         guess = f"always {self.job.data.baseline_count:.1f}"
         table = [{"predictor": "model", **metrics}, {"predictor": guess, **baseline}]
-        return Summary(metrics | {f"baseline_{name}": value for name, value in baseline.items()}, table)
+        warning = None
+        if baseline.get("mae") and not metrics["mae"] < baseline["mae"]:
+            warning = (
+                f"The MAE of {metrics['mae']:.3g} is no better than the {baseline['mae']:.3g} of guessing {guess}. "
+                "The likely causes are points that miss their objects (see the sheet of `raytrain-jobs check`), "
+                "too few steps, or an optimizer.lr that is too high."
+            )
+        return Summary(metrics | {f"baseline_{name}": value for name, value in baseline.items()}, table, warning)
 
     def score_sample(self, totals: Totals) -> dict[str, float]:
         labelled, predicted, error = (float(totals[name]) for name in ("labelled", "predicted", "absolute"))
@@ -66,7 +74,9 @@ class CountingTraining(BackboneTraining[CountingJob]):
         """The labels and the prediction, side by side."""
         maps = {"labelled": batch["blocks"][0, 0], "predicted": output[0, 0]}
         pictures = (
-            density_overlay(batch["image"][0], density, self.job.model.reduction, f"{name} {density.sum():.1f}")
+            density_overlay(
+                as_picture(batch["image"][0]), density, self.job.model.reduction, f"{name} {density.sum():.1f}"
+            )
             for name, density in maps.items()
         )
         return torch.cat([pil_to_tensor(picture) for picture in pictures], dim=2)

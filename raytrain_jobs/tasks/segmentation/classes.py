@@ -1,24 +1,18 @@
-"""What the values in masks mean: from a table beside the data, or from the evidence of all masks."""
+"""What the values in masks mean: from the evidence of all masks."""
 
-import csv
-import re
 from collections import Counter
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
-from itertools import pairwise, product
+from collections.abc import Callable, Collection
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from scipy import ndimage
 
-from raytrain_jobs.config.text_files import read_json, read_text
-from raytrain_jobs.data.listing import child
-from raytrain_jobs.data.validation import assume
+from raytrain_jobs.data.validation import assume, warn
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.tasks.segmentation import masks
 from raytrain_jobs.tasks.segmentation.config import SegDataConfig
-from raytrain_jobs.tasks.segmentation.masks import IGNORED, MaskLayout, MaskRecord
+from raytrain_jobs.tasks.segmentation.masks import COLOUR_TABLES, IGNORED, MaskLayout, MaskRecord
 
 STRAY = -2
 _WHITE, _WHITE_16_BIT = 255, 2**16 - 1
@@ -26,22 +20,31 @@ _LEAST_EDGE_GREYS = 8
 _MOST_EDGE_SHARE = 0.2
 _MOST_STRAY_SHARE = 0.01
 _MOST_LISTED_VALUES = 64
-Colour = tuple[int, int, int]
-_MOST_BYTES = 2**24
-_VOID = ("void", "ignore", "__ignore__", "unlabeled", "unlabelled")
-_TITLES = (("r", "red"), ("g", "green"), ("b", "blue"), ("name", "class_name", "label", "class"))
-_NUMBER = r"\"?(\d{1,3})(?:[.,]0+(?![\d.]|,\d))?\"?"
-_RGB = rf"{_NUMBER}[\s,;|]+{_NUMBER}[\s,;|]+{_NUMBER}"
-_COLOUR_FIRST = re.compile(rf"{_RGB}[\s,;|]+(?P<name>.*[^\s,;|])[\s,;|]*")
-_NAME_FIRST = re.compile(rf"(?P<name>.+?)[\s,;:|]+{_RGB}(?::.*|[\s,;|]*)")
+_LEAST_MASKS_TO_TELL = 10
+_LEAST_COLOUR_SHARE = 0.0005
+Pixels = list[Counter[int]]
+"""For each record, the pixels of each value or class."""
 
 
-def resolve_classes(config: SegDataConfig, layout: MaskLayout, pixels: Counter[int], files: Counter[int]) -> None:
-    """Settles `mask_values`, `ignore` and `classes`. The counters say how many pixels and masks have each value."""
+def resolve_classes(config: SegDataConfig, layout: MaskLayout, records: list[MaskRecord], by_mask: Pixels) -> None:
+    """Settles `mask_values`, `ignore` and `classes`."""
     names = layout.class_names if config.classes == "auto" else None
     given = names or config.classes
     count = len(given) if isinstance(given, list) else None if given == "auto" else given
+    pixels, files = totals(by_mask)
     values = sorted(pixels.keys() - {IGNORED})
+    if config.reading > 1 and layout.encoding == "values":
+        _settle_negative_values(config, pixels)
+        may_be_binary = config.mask_values == "auto" and count in (None, 2) and config.ignore != _WHITE
+        if may_be_binary and _are_black_and_white(layout, records, by_mask):
+            config.mask_values = "binary"
+        odd = set() if count else _odd_values(by_mask, files, (config.ignore, layout.ignore))
+        values = [value for value in values if value not in odd]
+    if config.mask_values == "auto" and layout.encoding == "alpha":
+        config.mask_values = "alpha"
+        assume("The masks have one colour, so what is opaque in them is the foreground (data.mask_values).")
+    if config.mask_values == "auto" and layout.encoding == "colours":
+        config.mask_values = _proposed_colours(config, pixels, files)
     if config.mask_values == "auto":
         config.mask_values = _meaning(config, layout, count, values, pixels)
     if config.ignore == "auto":
@@ -49,9 +52,10 @@ def resolve_classes(config: SegDataConfig, layout: MaskLayout, pixels: Counter[i
     if isinstance(config.mask_values, list) and count not in (None, len(config.mask_values)):
         problem = f"data.mask_values is {config.mask_values}, but there are {count} classes"
         raise InputError(f"{problem}; give a value for each.")
-    if config.mask_values == "binary":
+    if config.mask_values in ("binary", "alpha"):
         if count not in (None, 2):
-            raise InputError(f"data.mask_values is binary, but there are {count} classes; name two in data.classes.")
+            problem = f"data.mask_values is {config.mask_values}, but there are {count} classes"
+            raise InputError(f"{problem}; name two in data.classes.")
         names = names or ["background", "foreground"]
     if config.classes == "auto":
         # One damaged mask must not make a hundred classes of the gap below its stray value.
@@ -62,6 +66,103 @@ def resolve_classes(config: SegDataConfig, layout: MaskLayout, pixels: Counter[i
         assume(f"The {len(config.classes)} classes are {name_some(config.classes)} (data.classes).")
     if isinstance(config.classes, int):
         config.classes = [f"class {index}" for index in range(config.classes)]
+    if layout.encoding == "values":
+        _name_odd_masks(config, records, by_mask)
+
+
+def totals(by_mask: Pixels) -> tuple[Counter[int], Counter[int]]:
+    """How many pixels, and how many masks, have each value."""
+    pixels, files = Counter[int](), Counter[int]()
+    for counts in by_mask:
+        pixels.update(counts)
+        files.update(counts.keys())
+    return pixels, files
+
+
+def _settle_negative_values(config: SegDataConfig, pixels: Counter[int]) -> None:
+    if IGNORED in pixels:
+        assume("Mask pixels of -1 or NaN are ignored.")
+    if config.ignore == "auto" and (negative := [value for value, _ in pixels.most_common() if value < IGNORED]):
+        config.ignore = negative[0]
+        assume(f"The mask value {config.ignore} is negative, so it stands for no data (data.ignore).")
+
+
+def _few(by_mask: Pixels) -> int:
+    """So many masks may be odd ones. A small set cannot tell."""
+    return max(1, len(by_mask) // 20) if len(by_mask) >= _LEAST_MASKS_TO_TELL else 0
+
+
+def _are_black_and_white(layout: MaskLayout, records: list[MaskRecord], by_mask: Pixels) -> bool:
+    """But for a few odd masks, or for the greys that resizing leaves at the edges."""
+    pixels, files = totals(by_mask)
+    greys = pixels.keys() - {0, _WHITE, IGNORED}
+    if _WHITE not in pixels or not greys or not 0 < min(greys) <= max(greys) < _WHITE:
+        return False
+    odd = [record for record, counts in zip(records, by_mask, strict=True) if counts.keys() & greys]
+    plain = sum(_WHITE in counts and not counts.keys() & greys for counts in by_mask)
+    if 4 * len(odd) <= plain and max(files[value] for value in greys) <= 2 * _few(by_mask):
+        assume(f"{plain} masks are black and white, so 255 is the foreground and not void (data.mask_values).")
+        return True
+    if len(greys) > 1 and max(greys) > 100 and all(_has_greys_only_at_edges(layout.decode(one)) for one in odd[:8]):
+        assume("The masks are black and white, with greys at the edges, so 255 is the foreground (data.mask_values).")
+        return True
+    return False
+
+
+def _has_greys_only_at_edges(mask: np.ndarray) -> bool:
+    """A grey class would have an inside, or else lie apart from the white."""
+    grey = (mask > 0) & (mask < _WHITE)
+    darkest, brightest = ndimage.minimum_filter(mask, 3)[grey], ndimage.maximum_filter(mask, 3)[grey]
+    return min(mask.shape) >= 8 and (darkest == brightest).mean() < 0.02 and (brightest > mask[grey]).mean() > 0.5
+
+
+def _odd_values(by_mask: Pixels, files: Counter[int], void: Collection[object]) -> set[int]:
+    """Those that only a few masks have, and that do not go on from the values of the rest."""
+    values = sorted(files.keys() - {IGNORED, _WHITE_16_BIT, *void})
+    usual = [value for value in values if files[value] > _few(by_mask)]
+    if len(usual) < 2 or _are_even(values) or _are_even(sorted({*values, *files.keys() & {_WHITE}})):
+        return set()
+    last = usual[-1]
+    while last + 1 in files:
+        last += 1
+    odd = {value for value in values if value > last} if _is_dense(usual) else {*values} - {*usual}
+    return odd if sum(bool(counts.keys() & odd) for counts in by_mask) <= _few(by_mask) else set()
+
+
+def _name_odd_masks(config: SegDataConfig, records: list[MaskRecord], by_mask: Pixels) -> None:
+    def having(test: Callable[[set[int]], object]) -> list[Path]:
+        values = (counts.keys() - {0, IGNORED} for counts in by_mask)
+        return [record.mask for record, own in zip(records, values, strict=True) if own and test(own)]
+
+    if config.mask_values == "binary":
+        greyish = having(lambda own: own - {_WHITE})
+        problem = "Values other than 0 and 255, of which those below 128 count as background (data.mask_values)"
+        warn(problem, greyish if 4 * len(greyish) <= len(records) else having(lambda own: max(own) < 10))
+    elif config.mask_values == "index":
+        problem = "Only 0 and 255, which is read as void; if it is their foreground, save them as the others are"
+        white = having(lambda own: own == {_WHITE}) if config.ignore == _WHITE else []
+        if white and len(white) > len(having(lambda own: _WHITE in own)) - len(white):
+            warn(problem + ", or set data.mask_values=binary" * (2 * len(white) > len(records)), white)
+        files = totals(by_mask)[1]
+        lone = {value for value in files if files[value] == 1 and 0 < value < len(config.class_names)}
+        if len(lone) == 1 and _few(by_mask):
+            warn(f"The only mask with the value {min(lone)}, which counts as a class", having(lone.__and__))
+
+
+def _proposed_colours(config: SegDataConfig, pixels: Counter[int], files: Counter[int]) -> list[str]:
+    """Smoothed edges have many rare colours."""
+    share = _LEAST_COLOUR_SHARE * (10 if len(pixels) > _MOST_LISTED_VALUES else 1)
+    is_clean = len(pixels) <= _MOST_LISTED_VALUES // 2
+    colours = sorted(one for one in pixels if pixels[one] >= share * pixels.total() or (is_clean and files[one] > 1))
+    if not 2 <= len(colours) <= _MOST_LISTED_VALUES:
+        fix = f"list those of the classes in data.mask_values or {COLOUR_TABLES[0]}, with data.unknown_colors=ignore"
+        raise InputError(f"The masks in {config.root} have {len(pixels)} colours; {fix}.")
+    proposed = [f"#{colour:06x}" for colour in colours]
+    assume(
+        f"No table names the masks' colours, so each is a class: {name_some(proposed, 12)} (data.mask_values). "
+        f"Name them in data.classes, or in a {COLOUR_TABLES[0]} with a line `R G B name` for each."
+    )
+    return proposed
 
 
 def _is_dense(values: list[int]) -> bool:
@@ -124,10 +225,12 @@ def _void(config: SegDataConfig, layout: MaskLayout, count: int | None, values: 
 def classes_of(values: np.ndarray, config: SegDataConfig, layout: MaskLayout) -> np.ndarray:
     """Mask values as classes, IGNORED or STRAY."""
     count = len(config.class_names)
-    if config.mask_values == "binary":
+    if config.mask_values in ("binary", "alpha"):
         classes = np.where(values > _WHITE, STRAY, values > _WHITE // 2)
     elif isinstance(config.mask_values, list):
-        classes = np.select([values == value for value in config.mask_values], range(count), STRAY)
+        listed = [int(value[1:], 16) if isinstance(value, str) else value for value in config.mask_values]
+        rest = IGNORED if config.unknown_colors == "ignore" and config.has_listed_colours else STRAY
+        classes = np.select([values == value for value in listed], range(count), rest)
     elif _go_by_name(layout, config.class_names):
         places = {name: place for place, name in enumerate(config.class_names)}
         order = np.array([*(places.get(name, STRAY) for name in layout.class_names or []), STRAY])
@@ -146,94 +249,16 @@ def _go_by_name(layout: MaskLayout, trained: list[str]) -> bool:
 
 
 def stray_fault(path: Path, strays: list[int], config: SegDataConfig, layout: MaskLayout) -> str:
+    if config.has_listed_colours:
+        problem = f"{path} has colours that data.mask_values lacks: {name_some([f'#{one:06x}' for one in strays], 3)}"
+        return f"{problem}; add them, or set data.unknown_colors=ignore."
     own = layout.class_names or []
     if names := [own[value] for value in strays if 0 <= value < len(own)]:
         return f"{path} has the class {name_some(names, 3)}, which data.classes lacks; add it there."
     count = len(config.class_names)
+    key = "data.mask_values" if isinstance(config.mask_values, list) else "data.classes"
     allowed = {"index": f"0 to {count - 1}", "binary": "0 to 255"}.get(str(config.mask_values), config.mask_values)
     return (
         f"{path} has the value {name_some(sorted(strays), 3)}, which is neither one of the {count} classes "
-        f"({allowed}) nor data.ignore ({config.ignore}); correct the mask, data.classes or data.ignore."
+        f"({allowed}) nor data.ignore ({config.ignore}); correct the mask, {key} or data.ignore."
     )
-
-
-def with_table(layout: MaskLayout, root: Path, config: SegDataConfig) -> MaskLayout:
-    if path := child(root, *masks.COLOUR_TABLES):
-        return _with_colours(layout, path, config)
-    if path := child(root, "id2label.json"):
-        content = read_json(path)
-        if not isinstance(content, dict) or content.keys() != {str(number) for number in range(len(content))}:
-            raise InputError(f'{path} must name each of the classes "0", "1", "2"...; correct it.')
-        return replace(layout, class_names=[str(content[str(number)]) for number in range(len(content))])
-    if path := child(root, "class_names.txt", "classes.txt"):
-        lines = (line.strip() for line in read_text(path, _MOST_BYTES).split("\n"))
-        return replace(layout, class_names=[line for line in lines if line not in ("", "__ignore__")])
-    return layout
-
-
-def read_colour_table(path: Path) -> dict[Colour, str]:
-    """Columns by a header, or else lines of `R G B name`, `name,r,g,b` or CVAT's `name:r,g,b::`."""
-    table: dict[Colour, str] = {}
-    for number, line in enumerate(_in_plain_order(read_text(path, _MOST_BYTES).split("\n")), start=1):
-        line = line.strip()[:300]
-        is_comment = line.startswith("#") and not re.match(r"#[A-Z/0]+[!?A] ", line)  # not a spreadsheet's #REF!
-        match = None if is_comment else _COLOUR_FIRST.fullmatch(line) or _NAME_FIRST.fullmatch(line)
-        if match is None:
-            is_row = table or len(re.findall(r"(?<![\w-])\d+(?![\w-])", line)) > 1
-            if is_row and line.strip(',;|\t "') and not is_comment:
-                raise InputError(f"{path}, line {number}, is not a name and a colour; write it as `R G B name`.")
-            continue
-        name = next(csv.reader([match["name"]], delimiter="\t"))[0].strip()
-        red, green, blue = map(int, match.groups()[:3] if match.re is _COLOUR_FIRST else match.groups()[1:])
-        if max(red, green, blue) > 255 or table.setdefault((red, green, blue), name) != name:
-            raise InputError(f"{path}, line {number}, has a colour that is taken or beyond 255; correct it.")
-    if len(table) < 2:
-        raise InputError(f"{path} lists fewer than two colours; write a line `R G B name` for each class.")
-    return table
-
-
-def _in_plain_order(lines: list[str]) -> list[str]:
-    """Below a header, a row becomes `R G B name`, whatever its columns and their order."""
-    for (number, line), delimiter in product(enumerate(lines[:20]), ",;\t|"):
-        titles = [cell.strip(' "#').lower() for cell in line.split(delimiter)]
-        found = [next((titles.index(word) for word in words if word in titles), None) for words in _TITLES]
-        if None not in found:
-            reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
-            rows = (next(reader([row[:1000]]), []) for row in lines[number + 1 :])
-            plain = (" ".join(row[i].strip() for i in found if i is not None and i < len(row)) for row in rows)
-            return [*[""] * (number + 1), *plain]
-    return lines
-
-
-def _are_indices(layout: MaskLayout, table: dict[Colour, str]) -> bool:
-    """Whether a mask of one channel counts the table's lines. Else its greys are colours like any other."""
-    records = [record for records in layout.splits.values() for record in records][:20]
-    with suppress(InputError):  # the scan names the file
-        return any(len(set(rgb)) > 1 for rgb in table) and not any(masks.has_colours(one.mask) for one in records)
-    return False
-
-
-def _with_colours(layout: MaskLayout, path: Path, config: SegDataConfig) -> MaskLayout:
-    table = read_colour_table(path)
-    names = list(dict.fromkeys(table.values()))
-    # With one other class, the unlabelled pixels are what it is to be told from.
-    void = [name for name in names if name.lower() in _VOID and len(names) > 2 and config.ignore is not None]
-    names = [name for name in names if name not in void]
-    if void:
-        assume(f"The colour of {name_some(void)} in {path.name} is ignored; data.ignore=none makes it a class.")
-    classes = {int.from_bytes(rgb): IGNORED if name in void else names.index(name) for rgb, name in table.items()}
-    are_indices = _are_indices(layout, table)
-
-    def decode(record: MaskRecord) -> np.ndarray:
-        if are_indices and not masks.has_colours(record.mask):
-            lookup = np.array([*classes.values(), *range(len(classes), 2**16)], np.int32)
-            return lookup[masks.read_mask(record.mask).clip(0, 2**16 - 1)]
-        present, places = np.unique(colours := masks.read_colours(record.mask), return_inverse=True)
-        places = places.reshape(colours.shape)  # flat in NumPy 1
-        unknown = [tuple(colour.to_bytes(3)) for colour in present.tolist() if colour not in classes]
-        if unknown and config.unknown_colors == "refuse":
-            problem = f"{record.mask} has colours that {path.name} lacks: {name_some(unknown, 3)}"
-            raise InputError(f"{problem}; add them, or set data.unknown_colors=ignore.")
-        return np.array([classes.get(colour, IGNORED) for colour in present.tolist()], np.int32)[places]
-
-    return replace(layout, class_names=names, decode=decode, depends_on=(classes, config.unknown_colors, are_indices))

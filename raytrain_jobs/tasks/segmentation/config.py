@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
-from raytrain_jobs.config.image_job import BackboneSection, ImageDataSection, ImageJob
+from raytrain_jobs.config.image_job import BackboneSection, Globs, ImageDataSection, ImageJob
 from raytrain_jobs.config.job import FactorySection
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Text, Whole, key_error
 from raytrain_jobs.data.registry import format_key
@@ -26,6 +26,8 @@ Architecture = Literal[
 ]
 _MOST = 2**15 - 1
 _ClassNames = Annotated[list[Text], Field(min_length=2, max_length=_MOST)]
+_Values = Annotated[list[Whole], Field(min_length=2)]
+_Colours = Annotated[list[Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]], Field(min_length=2)]
 _DILATED = ("deeplabv3", "deeplabv3plus", "smp_deeplabv3")
 
 
@@ -59,13 +61,28 @@ class SegDataConfig(ImageDataSection):
     """The layout of `root`."""
     classes: _ClassNames | Annotated[int, Field(ge=2, le=_MOST)] | Auto = "auto"
     """Class names in the order of their mask values, or their number; by default the layout's or the masks'."""
-    ignore: Whole | Auto | None = "auto"
+    masks: Globs | None = None
+    """Globs from `root` for the masks, such as `**/1st_manual/*`, where the layout does not tell."""
+    categories: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The labels to draw from files of shapes; by default all."""
+    ignore: int | Auto | None = "auto"
     """The mask value that is neither trained on nor scored: 11 in CamVid, and else 255 unless that is a class."""
-    mask_values: Literal["auto", "index", "binary"] | Annotated[list[Whole], Field(min_length=2)] = "auto"
-    """Whether a mask's value is the class's `index`, or `binary` (white from 128); or the value of each class."""
+    mask_values: Literal["auto", "index", "binary", "alpha"] | _Values | _Colours = "auto"
+    """A mask's value is the class's `index`, `binary` (white from 128) or `alpha`; or each class's value or colour."""
     unknown_colors: Literal["refuse", "ignore"] = "refuse"
     """For colour masks: what becomes of a colour that the table lacks."""
     augment: SegAugmentConfig = Field(default_factory=SegAugmentConfig)
+
+    @model_validator(mode="after")
+    def _check_masks(self) -> Self:
+        self.check_factory("masks", "categories")
+        if self.reading == 1:
+            self.refuse_unused("masks", "categories", because="while data.reading is 1")
+        return self
+
+    @property
+    def has_listed_colours(self) -> bool:
+        return isinstance(self.mask_values, list) and isinstance(self.mask_values[0], str)
 
     @property
     def class_names(self) -> list[str]:

@@ -1,18 +1,22 @@
-"""Masks: read from files, drawn from shapes, and shown in colour."""
+"""Masks: read from files, and shown in colour."""
 
 import colorsys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from raytrain_jobs.data.images import opened
+from raytrain_jobs.data.bands import as_picture
+from raytrain_jobs.data.images import opened, read_bands
 from raytrain_jobs.data.splits import Layout
+from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.errors import InputError
 
 IGNORED = -1
@@ -20,38 +24,65 @@ IGNORED = -1
 COLOUR_TABLES = ("label_colors.txt", "labelmap.txt", "class_dict.csv", "colors.txt", "colors.csv")
 
 
-def read_mask(path: Path) -> np.ndarray:
-    """The values as stored, [H, W]: a palette's indices, and all 16 bits."""
-    with opened(path) as mask:
-        values = np.array(ImageOps.exif_transpose(mask.convert("L") if mask.format == "JPEG" else mask))
-        if mask.mode in ("LA", "PA"):
-            values = values[..., 0]
+def read_mask(path: Path, page: int | None = None) -> np.ndarray:
+    """The values as stored, [H, W]: a palette's indices, and all bits. NaN is IGNORED."""
+    return read_mask_and_palette(path, page)[0]
+
+
+def read_mask_and_palette(path: Path, page: int | None) -> tuple[np.ndarray, bytes]:
+    colours = b""
+    if is_tiff(path) and not (info := tiff_info(path)).is_picture and info.dtype != "uint8":
+        values = np.moveaxis(read_bands(path, page or 0)[: info.bands], 0, -1)
+    else:
+        with _opened_at(path, page) as mask:
+            colours = bytes(mask.getpalette() or []) if mask.mode in ("P", "PA") else b""
+            values = np.array(ImageOps.exif_transpose(mask.convert("L") if mask.format == "JPEG" else mask))
+            values = values[..., 0] if mask.mode in ("LA", "PA") else values
     if values.ndim == 3:
-        if (values[..., :3] != values[..., :1]).any():
+        if (values[..., 1:3] != values[..., :1]).any():
             fix = f"put a {COLOUR_TABLES[0]} beside its folder, with a line `R G B name` for each class"
-            raise InputError(f"{path} is a colour mask; {fix}.")
+            raise InputError(f"{path} is a colour mask; save it as the others are, or {fix}.")
         values = values[..., 0]
-    if values.dtype.kind == "f" and (values % 1 != 0).any():
-        raise InputError(f"{path} has fractions in it; save it with whole numbers, whose value is the class.")
-    return values.astype(np.int32)
+    if values.dtype.kind == "f":
+        values = np.where(abs(values) < 2**31, values, IGNORED)
+        if (values % 1 != 0).any():
+            raise InputError(f"{path} has fractions in it; save it with whole numbers, whose value is the class.")
+    return values.astype(np.int32), colours
+
+
+@contextmanager
+def _opened_at(path: Path, page: int | None) -> Iterator[Image.Image]:
+    with opened(path) as mask:
+        if page:
+            mask.seek(tiff_info(path).pages[page][0])
+        yield mask
+
+
+def mode_of(path: Path) -> str:
+    """Pillow's name for its kind of pixels."""
+    if is_tiff(path) and not tiff_info(path).is_picture:
+        return "I"
+    with opened(path) as mask:
+        return "RGBA" if "transparency" in mask.info and mask.mode == "RGB" else mask.mode
 
 
 def has_colours(path: Path) -> bool:
-    with opened(path) as mask:
-        return mask.mode in ("RGB", "RGBA", "P", "PA", "CMYK")
+    return mode_of(path) in ("RGB", "RGBA", "P", "PA", "CMYK")
 
 
-def palette_colours(path: Path, values: list[int]) -> list[list[int]]:
-    """Pairs of an index and its 0xRRGGBB, for a mask with a palette."""
-    with opened(path) as mask:
-        colours = bytes(mask.getpalette() or []) if mask.mode in ("P", "PA") else b""
-    return [[i, int.from_bytes(colours[3 * i : 3 * i + 3])] for i in values if 0 <= 3 * i < len(colours)]
-
-
-def read_colours(path: Path) -> np.ndarray:
+def read_colours(path: Path, page: int | None = None) -> np.ndarray:
     """Each pixel as 0xRRGGBB, [H, W]."""
-    with opened(path) as mask:
+    with _opened_at(path, page) as mask:
         return np.asarray(ImageOps.exif_transpose(mask).convert("RGB"), np.int32) @ np.array([2**16, 2**8, 1], np.int32)
+
+
+def read_alpha(path: Path, page: int | None = None) -> np.ndarray:
+    with _opened_at(path, page) as mask:
+        return np.asarray(ImageOps.exif_transpose(mask).convert("RGBA").getchannel("A"), np.int32)
+
+
+def is_grey(colour: int) -> bool:
+    return colour == colour % 256 * 0x010101
 
 
 def count_values(mask: np.ndarray) -> list[list[int]]:
@@ -68,16 +99,27 @@ class MaskRecord:
     image: Path
     mask: Path
     """The file that holds its labels."""
+    page: int | None = None
+    """Of both files, for a slice of a stack."""
 
 
 @dataclass(frozen=True)
 class MaskLayout(Layout[MaskRecord]):
     class_names: list[str] | None = None
     ignore: int | None = 255
-    decode: Callable[[MaskRecord], np.ndarray] = lambda record: read_mask(record.mask)
+    decode: Callable[[MaskRecord], np.ndarray] = lambda record: read_mask(record.mask, record.page)
     """A record's mask values, [H, W]. It may itself mark pixels as IGNORED."""
     depends_on: object = None
     """What else than the record's files the values follow from."""
+    encoding: Literal["values", "table", "colours", "alpha", "shapes"] = "values"
+    """What `decode` reads. A `table` turns colours into classes; without one, the values are the `colours`."""
+    chosen_masks: str | None = None
+    """The `data.masks` that was taken where the folder has several sets of masks."""
+
+    def spread(self, count: int) -> list[MaskRecord]:
+        """A few records from all over."""
+        records = [record for records in self.splits.values() for record in records]
+        return records[:: max(1, -(-len(records) // count))]
 
 
 def palette(class_count: int) -> Tensor:
@@ -90,7 +132,7 @@ def palette(class_count: int) -> Tensor:
 def overlay(image: Tensor, mask: Tensor, class_count: int) -> Tensor:
     """uint8 [3, H, W]. Ignored pixels are white."""
     colours = torch.cat([palette(class_count), torch.full((1, 3), 255, dtype=torch.uint8)])
-    return image.cpu() // 2 + colours[mask.cpu().long()].permute(2, 0, 1) // 2
+    return as_picture(image.cpu()) // 2 + colours[mask.cpu().long()].permute(2, 0, 1) // 2
 
 
 def mask_picture(mask: Tensor, class_count: int) -> Image.Image:

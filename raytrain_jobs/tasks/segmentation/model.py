@@ -1,4 +1,4 @@
-"""Models from images, [B, 3, H, W] in 0..255, to logits, [B, classes, H, W], at any size."""
+"""Models from images, [B, C, H, W] in 0..255, to logits, [B, classes, H, W], at any size."""
 
 import inspect
 from functools import reduce
@@ -42,14 +42,14 @@ class _Sum(nn.Module):
 
 
 class DeepLabV3(nn.Module):
-    """Images [B, 3, H, W] to logits [B, classes, H, W], by atrous pooling over a dilated backbone."""
+    """Images [B, C, H, W] to logits [B, classes, H, W], by atrous pooling over a dilated backbone."""
 
-    def __init__(self, config: SegModelConfig, class_count: int, crop: int, pretrained: bool) -> None:
+    def __init__(self, config: SegModelConfig, class_count: int, crop: int, pretrained: bool, bands: int = 3) -> None:
         super().__init__()
         stride, width = config.output_stride, config.head_channels
         pool_window = max(1, round(crop / stride)) if config.pooling == "sliding" else None
-        self.normalise = backbones.Normalise(config.backbone)
-        self.body = backbones.Backbone(config.backbone, pretrained, stride, dilate_to=stride)
+        self.normalise = backbones.Normalise(config.backbone, bands)
+        self.body = backbones.Backbone(config.backbone, pretrained, stride, dilate_to=stride, bands=bands)
         self.head = DeepLabV3Head(self.body.channels, width, width, stride, pool_window)
         self.cls = nn.Conv2d(width, class_count, 1)
 
@@ -60,16 +60,16 @@ class DeepLabV3(nn.Module):
 class SmpModel(nn.Module):
     """An architecture of segmentation-models-pytorch, with the same three parts."""
 
-    def __init__(self, config: SegModelConfig, class_count: int, pretrained: bool) -> None:
+    def __init__(self, config: SegModelConfig, class_count: int, pretrained: bool, bands: int = 3) -> None:
         super().__init__()
         problem = f"model.architecture {config.architecture} cannot be built on model.backbone {config.backbone}"
-        encoder = {"encoder_name": f"tu-{config.backbone}", "encoder_weights": pretrained or None}
+        encoder = {"encoder_name": f"tu-{config.backbone}", "encoder_weights": pretrained or None, "in_channels": bands}
         with (
             backbones.pretrained_options(config.backbone, pretrained) as source,
             explained(_UNBUILDABLE, problem, "change one of them, or model.options"),
         ):
             network = _smp_class(config)(classes=class_count, **encoder, **_smp_options(config), **source)
-        self.normalise = backbones.Normalise(config.backbone)
+        self.normalise = backbones.Normalise(config.backbone, bands)
         self.body, self.head, self.cls = network.encoder, network.decoder, network.segmentation_head
         if config.architecture == "fpn" and self.head.merge.policy == "add":
             self.head.merge = _Sum()
@@ -92,7 +92,7 @@ class OwnModel(nn.Module):
 
     def __init__(self, job: SegmentationJob) -> None:
         super().__init__()
-        self.normalise, self.body = backbones.Normalise(None), backbones.own_module(job)
+        self.normalise, self.body = backbones.Normalise(None, job.data.input_channels), backbones.own_module(job)
         self._class_count = len(job.data.class_names)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -129,9 +129,9 @@ def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:
     if config.factory:
         model = OwnModel(job)
     elif config.architecture == "deeplabv3":
-        model = DeepLabV3(config, class_count, job.data.augment.crop, pretrained)
+        model = DeepLabV3(config, class_count, job.data.augment.crop, pretrained, job.data.input_channels)
     else:
-        model = SmpModel(config, class_count, pretrained)
+        model = SmpModel(config, class_count, pretrained, job.data.input_channels)
     return backbones.prepare_for_training(model, model.body, config)
 
 

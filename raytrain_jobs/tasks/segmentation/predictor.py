@@ -9,13 +9,13 @@ from torch import Tensor
 
 from raytrain_jobs.data.images import to_pillow
 from raytrain_jobs.inference.onnx import write_onnx
-from raytrain_jobs.inference.predictor import ImagePredictor
+from raytrain_jobs.tasks.common.band_predictor import BandPredictor
 from raytrain_jobs.tasks.segmentation.config import SegmentationJob
 from raytrain_jobs.tasks.segmentation.masks import mask_picture, overlay
 from raytrain_jobs.tasks.segmentation.model import best_classes, infer_logits
 
 
-class SegmentationPredictor(ImagePredictor[SegmentationJob]):
+class SegmentationPredictor(BandPredictor[SegmentationJob]):
     """A result has a `mask`, [H, W], and `probabilities`, [classes, H, W]."""
 
     options = ("probabilities", "workers")

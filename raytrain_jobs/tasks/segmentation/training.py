@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.engine.task import Batch, Headline, StepResult, Summary, Totals, named_loss
+from raytrain_jobs.errors import name_some
 from raytrain_jobs.tasks.common.labelled_images import BackboneTraining
 from raytrain_jobs.tasks.segmentation.config import SegLossConfig, SegmentationJob
 from raytrain_jobs.tasks.segmentation.masks import IGNORED, overlay
@@ -49,7 +51,8 @@ class SegmentationTraining(BackboneTraining[SegmentationJob]):
     def summarise(self, totals: Totals) -> Summary:
         summary = summarise_confusion(totals["confusion"], self.job.data.class_names)
         metrics = summary.metrics | {"total_samples": float(totals["samples"])}
-        return replace(summary, metrics=metrics, confusion=totals["confusion"].tolist())
+        warning = _doubt(totals["confusion"], self.job.data.class_names, metrics.get("miou", 0))
+        return replace(summary, metrics=metrics, warning=warning, confusion=totals["confusion"].tolist())
 
     def score_sample(self, totals: Totals) -> dict[str, float]:
         metrics = summarise_confusion(totals["confusion"], []).metrics
@@ -57,7 +60,7 @@ class SegmentationTraining(BackboneTraining[SegmentationJob]):
 
     def preview(self, output: Tensor, batch: Batch) -> Tensor:
         """The image, its labels and the prediction, side by side."""
-        image = batch["image"][0].cpu()
+        image = as_picture(batch["image"][0].cpu())
         return torch.cat([image, *(overlay(image, mask[0], self._class_count) for mask in (batch["mask"], output))], 2)
 
 
@@ -133,3 +136,22 @@ def summarise_confusion(confusion: Tensor, class_names: list[str]) -> Summary:
         for index, name in enumerate(class_names)
     ]
     return Summary({name: float(value) for name, value in metrics.items()}, table)
+
+
+def _doubt(confusion: Tensor, class_names: list[str], miou: float) -> str | None:
+    labelled, predicted = confusion.sum(1).tolist(), confusion.sum(0).tolist()
+    if (present := sum(map(bool, labelled))) < 2:
+        return None
+    problems, baseline = [], max(labelled) / sum(labelled) / present
+    if missed := [
+        name for name, *pixels in zip(class_names, labelled, predicted, strict=True) if pixels[0] > pixels[1] == 0
+    ]:
+        problems.append(f"No pixel is predicted as {name_some(missed)}, which the labels have.")
+    if miou <= baseline + 1e-9:
+        commonest = class_names[labelled.index(max(labelled))]
+        problems.append(f"The mIoU of {miou:.3f} is no better than the {baseline:.3f} of always guessing {commonest}.")
+    causes = (
+        "The likely causes are masks that are misread (see the sheet of `raytrain-jobs check`, data.mask_values and "
+        "data.ignore), too few steps, or rare classes (try loss.dice=1 or loss.class_weights)."
+    )
+    return " ".join([*problems, causes]) if problems else None

@@ -11,7 +11,7 @@ from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 
 from raytrain_jobs import InputError
-from raytrain_jobs.tasks.segmentation.classes import read_colour_table
+from raytrain_jobs.tasks.segmentation.class_tables import read_colour_table
 from raytrain_jobs.tasks.segmentation.drawing import decode_runs
 from tests.support import mutations, resolved, save_image, write
 

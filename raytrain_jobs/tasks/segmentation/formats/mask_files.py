@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -11,8 +13,9 @@ from raytrain_jobs.data import listing
 from raytrain_jobs.data.registry import data_format
 from raytrain_jobs.data.validation import assume, fault, warn
 from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.tasks.segmentation.classes import with_table
+from raytrain_jobs.tasks.segmentation.class_tables import sampled_colours, with_table
 from raytrain_jobs.tasks.segmentation.config import SegDataConfig
+from raytrain_jobs.tasks.segmentation.formats.paired import has_better_masks, read_paired
 from raytrain_jobs.tasks.segmentation.masks import IGNORED, MaskLayout, MaskRecord, read_mask
 
 CAMVID_CLASSES = "sky building pole road pavement tree sign fence car pedestrian bicyclist"
@@ -31,6 +34,7 @@ _CITYSCAPES_CLASSES = (
 )
 _CITYSCAPES_IDS = [7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33]
 _ADE_CLASSES = 150
+_LEAST_PUBLISHED_NAMES = 8
 
 
 @data_format("camvid", tasks=["segmentation"], looks_like="train/ and trainannot/", order=10)
@@ -38,13 +42,45 @@ def read_camvid(root: Path, config: SegDataConfig) -> MaskLayout | None:
     # The folders are enough: the lists beside them hold paths from another machine.
     found = {s: (listing.child(root, s), listing.child(root, f"{s}annot")) for s in listing.SPLIT_SPELLINGS}
     splits = {split: pair(images, masks) for split, (images, masks) in found.items() if images and masks}
-    return MaskLayout(splits, CAMVID_CLASSES.split(), ignore=11) if splits else None
+    if not splits:
+        return None
+    return _own_classes(splits, CAMVID_CLASSES.split(), root, config) or MaskLayout(splits, CAMVID_CLASSES.split(), 11)
 
 
-@data_format("folders", tasks=["segmentation"], looks_like="images/ and masks/, with any train/ and val/", order=50)
+def _own_classes(
+    splits: dict[str, list[MaskRecord]], published: list[str], root: Path, config: SegDataConfig
+) -> MaskLayout | None:
+    """People borrow a published layout. Its own tables list classes in other orders than its masks number them."""
+    if config.reading == 1:
+        return None
+    layout = with_table(MaskLayout(splits), root, config)
+    shared = {name.lower() for name in layout.class_names or ()} & set(published)
+    is_own = layout.class_names and len(shared) < _LEAST_PUBLISHED_NAMES
+    return layout if is_own or config.has_listed_colours or sampled_colours(layout)[1] else None
+
+
+@data_format(
+    "folders",
+    tasks=["segmentation"],
+    looks_like="images/ and masks/, with any train/ and val/",
+    keys=["images"],
+    order=50,
+)
 def read_folders(root: Path, config: SegDataConfig) -> MaskLayout | None:
-    splits = paired_splits(root)
-    return with_table(MaskLayout(splits), root, config) if splits else None
+    splits, refusal = {}, None
+    try:
+        splits = {} if config.images else paired_splits(root)
+    except InputError as error:
+        if config.reading == 1:
+            raise
+        refusal = error
+    if splits and (config.reading == 1 or not has_better_masks(splits, root)):
+        return with_table(MaskLayout(splits), root, config)
+    if config.format == "auto" or not (splits or refusal or config.images):  # the formats that come later may fit
+        return None
+    if (layout := read_paired(root, config)) is None and refusal:
+        raise refusal
+    return layout
 
 
 def paired_splits(root: Path) -> dict[str, list[MaskRecord]]:
@@ -139,7 +175,11 @@ def read_voc(root: Path, config: SegDataConfig) -> MaskLayout | None:
         splits[split] = [MaskRecord(one, images[one], masks[one]) for one in wanted if one in images and one in masks]
     used = {record.name for records in splits.values() for record in records}
     warn("Left out, as no list names them", [masks[name] for name in sorted((masks.keys() & images.keys()) - used)])
-    return with_table(MaskLayout(splits, VOC_CLASSES.split()), root, config)
+    sources = [path for path in lists.values() if path]
+    layout = with_table(MaskLayout(splits, VOC_CLASSES.split(), sources=sources), root, config)
+    if len(layout.sources) == len(sources) and config.classes == "auto":
+        assume("The classes are Pascal VOC's; data.classes, or a classes.txt, names your own.")
+    return layout
 
 
 def _listed_names(path: Path, images: dict[str, Path]) -> list[str]:
@@ -157,15 +197,53 @@ def _listed_names(path: Path, images: dict[str, Path]) -> list[str]:
 
 @data_format("cityscapes", tasks=["segmentation"], looks_like="leftImg8bit/ and gtFine/", order=30)
 def read_cityscapes(root: Path, config: SegDataConfig) -> MaskLayout | None:
-    """With its 19 evaluated classes."""
-    images, masks = (listing.split_folders(listing.child(root, name)) for name in ("leftImg8bit", "gtFine"))
-    splits: dict[str, list[MaskRecord]] = {}
-    for split in ("train", "val"):  # the test masks hold no labels
-        if split in images and split in masks:
-            files = listing.images_by_stem(masks[split])
-            labels = _ending_in(files, "_gtFine_labelTrainIds") | _ending_in(files, "_gtFine_labelIds")
-            splits[split] = join(_ending_in(listing.images_by_stem(images[split]), "_leftImg8bit"), labels)
-    return MaskLayout(splits, _CITYSCAPES_CLASSES.split(","), decode=_cityscapes_classes) if splits else None
+    """With its 19 evaluated classes, unless the job or a table names others."""
+    folders = [listing.split_folders(listing.child(root, name)) for name in ("leftImg8bit", "gtFine")]
+    # The test masks hold no labels.
+    found = {
+        s: [listing.images_by_stem(of[s]) for of in folders] for s in ("train", "val") if all(s in of for of in folders)
+    }
+
+    def paired(*kinds: str) -> dict[str, list[MaskRecord]]:
+        """Of two kinds of mask for an image, the later is taken."""
+        return {
+            split: join(
+                _ending_in(images, "_leftImg8bit"),
+                {name: path for kind in kinds for name, path in _ending_in(files, f"_gtFine_{kind}").items()},
+            )
+            for split, (images, files) in found.items()
+        }
+
+    if not found:
+        return None
+    names, splits = _CITYSCAPES_CLASSES.split(","), paired("labelTrainIds", "labelIds")
+    published = MaskLayout(splits, names, decode=_cityscapes_classes)
+    if config.reading == 1 or config.classes == names:
+        return published
+    trained = {split: [replace(one, mask=_train_ids(one.mask)) for one in of] for split, of in splits.items()}
+    if own := _own_classes(trained, names, root, config):
+        return own
+    count = len(config.classes) if isinstance(config.classes, list) else config.classes
+    if count == "auto":
+        assume("The classes are Cityscapes' 19; with your own in data.classes, the masks' values are read as they are.")
+        return published
+    for chosen in (trained, splits) if count != len(names) else (trained,):
+        with suppress(InputError):  # the scan names the file
+            pairs = zip(MaskLayout(chosen).spread(5), published.spread(5), strict=True)
+            stored = [(read_mask(one.mask), other) for one, other in pairs]
+            fits = all(((values < count) | (values == 255)).all() for values, _ in stored)
+            differs = count != len(names) or any(
+                (v % 256 != _cityscapes_classes(other) % 256).any() for v, other in stored
+            )
+            if fits and differs:
+                assume("data.classes fits the masks' own values, so they are not mapped as Cityscapes' label ids.")
+                return MaskLayout(chosen)
+    return published
+
+
+def _train_ids(mask: Path) -> Path:
+    other = mask.with_name(mask.name.replace("_labelIds", "_labelTrainIds"))
+    return other if other.is_file() else mask
 
 
 def _ending_in(files: dict[str, Path], ending: str) -> dict[str, Path]:
@@ -191,11 +269,12 @@ def read_ade20k(root: Path, config: SegDataConfig) -> MaskLayout | None:
         return None
     if not (splits := paired_splits(root)):
         return None
-    names = [f"class {number + 1}" for number in range(_ADE_CLASSES)]
+    names, sources = [f"class {number + 1}" for number in range(_ADE_CLASSES)], []
     if table := listing.child(root, "objectInfo150.txt") or listing.child(root.parent, "objectInfo150.txt"):
+        sources.append(table)
         rows = (line.split("\t") for line in read_text(table).split("\n"))
         names = [row[-1].strip() for row in rows if row[0].strip().isdigit()]
         if len(names) != _ADE_CLASSES:
             raise InputError(f"{table} names {len(names)} classes, not {_ADE_CLASSES}; restore it.")
     assume("As in ADE20K, the mask value 0 is ignored, and 1 is the first class; data.format=folders keeps 0.")
-    return MaskLayout(splits, names, decode=lambda record: read_mask(record.mask) - 1)
+    return MaskLayout(splits, names, decode=lambda record: read_mask(record.mask) - 1, sources=sources)

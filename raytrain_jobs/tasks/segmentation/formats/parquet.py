@@ -11,7 +11,7 @@ from raytrain_jobs.data.listing import label_files, split_in_path
 from raytrain_jobs.data.registry import data_format
 from raytrain_jobs.data.validation import checking
 from raytrain_jobs.errors import InputError, explained
-from raytrain_jobs.tasks.segmentation.classes import with_table
+from raytrain_jobs.tasks.segmentation.class_tables import with_table
 from raytrain_jobs.tasks.segmentation.config import SegDataConfig
 from raytrain_jobs.tasks.segmentation.masks import MaskLayout, MaskRecord
 
@@ -22,13 +22,13 @@ _MASK_COLUMNS = ("mask", "label", "labels", "annotation", "segmentation", "segme
 @data_format("parquet", tasks=["segmentation"], looks_like="*.parquet of images and masks", keys=["labels"], order=60)
 def read_parquet(root: Path, config: SegDataConfig) -> MaskLayout | None:
     splits: dict[str, list[MaskRecord]] = defaultdict(list)
-    for path in label_files(root, config.labels, ".parquet"):
+    for path in (files := label_files(root, config.labels, ".parquet")):
         records = splits[split_in_path(path, root)]
         with checking(path):
             folder, name = _unpacked(path), path.relative_to(root).with_suffix("").as_posix()
             for row in range(len(list(folder.iterdir())) // 2):
                 records.append(MaskRecord(f"{name}/{row:06d}", folder / f"row-{row}-image", folder / f"row-{row}-mask"))
-    return with_table(MaskLayout(splits), root, config) if splits else None
+    return with_table(MaskLayout(splits, sources=files), root, config) if splits else None
 
 
 def _unpacked(path: Path) -> Path:

@@ -1,0 +1,250 @@
+"""Images and masks anywhere in a folder: it tells them apart by their names and their looks, and pairs them."""
+
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from raytrain_jobs.data import listing
+from raytrain_jobs.data.images import read_bands
+from raytrain_jobs.data.pairing import pair_by_name
+from raytrain_jobs.data.registry import LATER, data_format
+from raytrain_jobs.data.validation import assume, warn
+from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.tasks.segmentation.class_tables import with_table
+from raytrain_jobs.tasks.segmentation.config import SegDataConfig
+from raytrain_jobs.tasks.segmentation.masks import MaskLayout, MaskRecord
+
+_MASK_WORDS = re.compile(r"mask|label|annot|truth|manual|(?<![a-z])(?:seg|gt|target)", re.IGNORECASE)
+_IMAGE_WORDS = re.compile(r"image|img|raw|photo|original|rgb|volume", re.IGNORECASE)
+_MOST_SETS, _LEAST_SHARE_OF_A_SET, _LEAST_SHARE_OF_A_RIVAL = 24, 0.04, 0.2
+_FILES_LOOKED_AT, _SIDE = 6, 32
+_Pairs = dict[Path, Path]
+
+
+@dataclass(frozen=True)
+class _Set:
+    """Files that may all be images, or all masks."""
+
+    glob: str | None
+    files: list[Path]
+
+    @cached_property
+    def _pictures(self) -> list[np.ndarray]:
+        pictures = []
+        for file in self.files[:: max(1, len(self.files) // _FILES_LOOKED_AT)][:_FILES_LOOKED_AT]:
+            with suppress(InputError):  # the scan names the file
+                bands = read_bands(file)
+                pictures.append(bands[:, :: max(1, bands.shape[1] // 256), :: max(1, bands.shape[2] // 256)])
+        return pictures
+
+    @cached_property
+    def values(self) -> float:
+        """How many different ones a file has."""
+        return median([len(np.unique(bands)) for bands in self._pictures] or [np.inf])
+
+    @property
+    def looks_like_masks(self) -> bool:
+        flat = [(bands[..., 1:] == bands[..., :-1]).mean() for bands in self._pictures if bands.shape[-1] > 1]
+        return self.values <= 32 or (self.values <= 256 and median(flat or [0]) > 0.8)
+
+    @cached_property
+    def is_field_of_view(self) -> bool:
+        """Such masks cover much of every image, and the same part of each."""
+        areas = []
+        for bands in self._pictures:
+            rows, columns = (np.arange(_SIDE) * side // _SIDE for side in bands.shape[1:])
+            areas.append(bands[:3, rows[:, None], columns].max(axis=0) > bands[:3].max() / 2)
+        overlaps = [(one & other).sum() / max(1, (one | other).sum()) for one, other in combinations(areas, 2)]
+        return len(areas) > 1 and median(overlaps) > 0.9 and median(area.mean() for area in areas) > 0.3
+
+
+@data_format(
+    "paired",
+    tasks=["segmentation"],
+    looks_like="images and masks whose paths share a name or a number; else say where they are, in data.masks",
+    keys=["images"],
+    order=2 * LATER,
+)
+def read_paired(root: Path, config: SegDataConfig) -> MaskLayout | None:
+    if config.reading == 1:
+        return None
+    files = listing.find_images(root)
+    sets, named = _sets(files, root), _named_masks(files, root)
+    given_images = _given(root, config.images, "data.images")
+    if given_masks := _given(root, config.masks, "data.masks"):
+        candidates = [given_masks]
+    else:
+        candidates = _mask_candidates(sets, named, set(given_images.files) if given_images else set())
+    for first in candidates:
+        taken, is_named = set(first.files), set(first.files) <= named or first is given_masks
+        rest = [file for file in (given_images.files if given_images else files) if file not in taken]
+        images, pairs = _images_for(first, rest, [] if given_images else sets, set() if given_images else named, root)
+        if 2 * len(pairs) >= min(len(first.files), len(images.files)) > 0 and (
+            is_named or images.values > first.values
+        ):
+            break
+    else:
+        if given_masks or (given_images and config.format != "auto"):
+            raise _no_pairs(root, (given_masks or _Set(None, sorted(named))).files, given_images, files)
+        return None
+    masks, rivals = first, list[_Set]()
+    if not given_masks:
+        masks, pairs, rivals = _best_masks(images, first, pairs, candidates, named, root)
+    partners = set(pairs.values())
+    warn("Left out, for want of a mask", [file for file in images.files if file not in pairs])
+    warn("Left out, for want of an image", [file for file in masks.files if file not in partners])
+    layout = MaskLayout(_by_split(pairs, root), format="paired", chosen_masks=masks.glob if rivals else None)
+    return with_table(layout, root, config, look_deeper=True)
+
+
+def _given(root: Path, globs: list[str] | None, key: str) -> _Set | None:
+    if not globs:
+        return None
+    files = [file for file in listing.matching(root, globs, key) if file.suffix.lower() in listing.IMAGE_SUFFIXES]
+    if not files:
+        raise InputError(f"{key} is {globs}, which names no image file in {root}; correct it.")
+    return _Set(", ".join(globs), files)
+
+
+def _no_pairs(root: Path, masks: list[Path], images: _Set | None, files: list[Path]) -> InputError:
+    taken = set(masks)
+    others = [file for file in (images.files if images else files) if file not in taken]
+    shown = [name_some([file.relative_to(root).as_posix() for file in side], 3) or "none" for side in (masks, others)]
+    fix = "give each mask its image's name, or narrow them with data.masks and data.images"
+    return InputError(f"The masks ({shown[0]}) do not pair with the images ({shown[1]}) in {root}; {fix}.")
+
+
+def _sets(files: list[Path], root: Path) -> list[_Set]:
+    """Those that share a folder's name, a name, the start or the end of one, or an extension."""
+    found: dict[str, list[Path]] = defaultdict(list)
+    for file in files:
+        folders = [name for name in file.parts[len(root.parts) : -1] if name.lower() not in listing.SPLIT_OF_WORD]
+        globs = [f"**/{name}/**" for name in folders] + [f"**/{file.stem}.*"]
+        globs += [f"**/*{end}.*" for end in re.findall(r"[_. -][^\W\d_][^\W_]*$", file.stem)]
+        globs += [f"**/{start}*" for start in re.findall(r"^[^\W\d_]+", file.stem)]
+        for glob in dict.fromkeys([*globs, f"**/*{file.suffix.lower()}"]):
+            found[glob].append(file)
+    large = [one for one in found.items() if _LEAST_SHARE_OF_A_SET * len(files) <= len(one[1]) < len(files)]
+    distinct = {tuple(members): glob for glob, members in sorted(large, key=lambda one: "/**" not in one[0])[::-1]}
+    return sorted((_Set(glob, list(of)) for of, glob in distinct.items()), key=lambda one: (-len(one.files), one.glob))[
+        :_MOST_SETS
+    ]
+
+
+def _named_masks(files: list[Path], root: Path) -> set[Path]:
+    """By a word in the name, or else in the nearest folder that has one. A word that nearly all have says nothing."""
+    paths = {file: file.parts[len(root.parts) :] for file in files}
+    uses = Counter(part for parts in paths.values() for part in {*parts[:-1], *_MASK_WORDS.findall(parts[-1].lower())})
+
+    def is_mask(parts: tuple[str, ...]) -> bool:
+        if any(uses[word] < 0.9 * len(files) for word in _MASK_WORDS.findall(parts[-1].lower())):
+            return True
+        telling = (
+            one
+            for one in parts[-2::-1]
+            if uses[one] < len(files) and (_MASK_WORDS.search(one) or _IMAGE_WORDS.search(one))
+        )
+        return bool(_MASK_WORDS.search(next(telling, "")))
+
+    return {file for file, parts in paths.items() if is_mask(parts)}
+
+
+def _mask_candidates(sets: list[_Set], named: set[Path], images: set[Path]) -> list[_Set]:
+    """The likeliest first."""
+    free = [one for one in sets if images.isdisjoint(one.files)]
+    by_name = [one for one in free if named.issuperset(one.files)]
+    if (whole := sorted(named - images, key=str)) and not any(len(one.files) == len(whole) for one in by_name):
+        by_name.insert(0, _Set(None, whole))
+    by_looks = [one for one in free if named.isdisjoint(one.files) and one.looks_like_masks]
+    return by_name + sorted(by_looks, key=lambda one: one.values)
+
+
+def _images_for(masks: _Set, rest: list[Path], sets: list[_Set], named: set[Path], root: Path) -> tuple[_Set, _Pairs]:
+    whole = _Set(None, [file for file in rest if file not in named] or rest)
+    pairs, members = pair_by_name(whole.files, masks.files, root), set(whole.files)
+    if len(pairs) > 0.6 * len(members):
+        return whole, pairs
+    parts = [one for one in sets if members.issuperset(one.files) and 2 * len(one.files) >= len(masks.files)]
+    tried = [(one, pair_by_name(one.files, masks.files, root)) for one in parts]
+    best: list[tuple[_Set, _Pairs]] = []
+    for one, found in sorted(tried, key=lambda option: (-len(option[1]), len(option[0].files))):
+        is_new = all(found.keys().isdisjoint(other) for _, other in best)
+        if found and is_new and len(found) >= max(len(pairs), 0.9 * len(best[0][1]) if best else 0):
+            best.append((one, found))
+    if len(best) > 1:
+        best = [option for option in best if _IMAGE_WORDS.search(option[0].glob or "")] or best
+    if len(best) > 1:
+        best = [option for option in best if not option[0].looks_like_masks] or best
+    if len(best) > 1 and not all(one.looks_like_masks and one.values <= masks.values for one, _ in best):
+        choices = " or ".join(f"'data.images={one.glob}'" for one, _ in best)
+        raise InputError(f"{root} has {len(best)} sets of images for the same masks; choose with {choices}.")
+    return best[0] if best else (whole, pairs)
+
+
+def _best_masks(
+    images: _Set, first: _Set, pairs: _Pairs, candidates: list[_Set], named: set[Path], root: Path
+) -> tuple[_Set, _Pairs, list[_Set]]:
+    """With the other sets that pair with these images."""
+    members = set(images.files)
+    others = [one for one in candidates if one is not first and members.isdisjoint(one.files) and one.looks_like_masks]
+    options = [(first, pairs), *((one, pair_by_name(images.files, one.files, root)) for one in others)]
+    options = [option for option in options if len(option[1]) >= _LEAST_SHARE_OF_A_RIVAL * len(pairs)]
+    if any(one.glob and len(found) >= len(pairs) for one, found in options):  # then no mix of several is needed
+        options = [option for option in options if option[0].glob]
+    options.sort(key=lambda o: (o[0].is_field_of_view, -len(o[1]), len(o[0].files), o[0].files[0] not in named))
+    distinct = options[:1]
+    for one, found in options[1:]:
+        if one.glob and all(set(one.files).isdisjoint(other.files) for other, _ in distinct):
+            distinct.append((one, found))
+    (masks, pairs), *rivals = distinct
+    for rival, found in rivals:
+        _say_choice(masks, rival, len(found) < len(pairs))
+    return masks, pairs, [rival for rival, _ in rivals]
+
+
+def _say_choice(masks: _Set, rival: _Set, is_smaller: bool) -> None:
+    reason = "cover fewer images" if is_smaller else "would do as well"
+    if rival.is_field_of_view and not masks.is_field_of_view:
+        reason = "are much the same in every image, as a field of view is"
+    said = f"The masks are {masks.glob or 'those named so'}. Those of {rival.glob} {reason}"
+    assume(f"{said}; 'data.masks={rival.glob}' takes them instead.")
+
+
+def _by_split(pairs: _Pairs, root: Path) -> dict[str, list[MaskRecord]]:
+    """By a word in a folder's name, or in the files' names if all have one."""
+    are_in_names = all(listing.SPLIT_OF_WORD.keys() & re.findall("[a-z]+", image.stem.lower()) for image in pairs)
+    stems, splits = Counter(listing.stem_below(image, root) for image in pairs), defaultdict(list)
+    for image, mask in pairs.items():
+        stem = listing.stem_below(image, root)
+        name = stem if stems[stem] == 1 else stem + image.suffix
+        splits[listing.split_in_path(image if are_in_names else image.parent, root)].append(
+            MaskRecord(name, image, mask)
+        )
+    return {split: sorted(records, key=lambda record: record.name) for split, records in splits.items()}
+
+
+def has_better_masks(splits: dict[str, list[MaskRecord]], root: Path) -> bool:
+    """For masks that were picked by their folder's name. Of other folders that would do as well, it says so."""
+    records = splits.get("train") or next(iter(splits.values()))
+    if not records:
+        return False
+    used = {parent for of in splits.values() for one in of for parent in (one.image.parent, one.mask.parent)}
+    used |= {above for folder in used for above in folder.parents}
+    above = [folder for folder in records[0].mask.parents if folder.is_relative_to(root) and folder != root]
+    for own in above:
+        masks = _Set(f"**/{own.name}/**", [record.mask for record in records])
+        for folder in (folder for folder in listing.subfolders(own.parent) if folder not in used):
+            found = pair_by_name([record.image for record in records], listing.find_images(folder), root)
+            rival = _Set(f"**/{folder.name}/**", list(found.values()))
+            if len(found) >= _LEAST_SHARE_OF_A_RIVAL * len(records) and rival.looks_like_masks:
+                if masks.is_field_of_view and not rival.is_field_of_view:
+                    return True
+                _say_choice(masks, rival, len(found) < len(records))
+    return False
