@@ -40,8 +40,7 @@ def test_the_manuals_format_is_found_by_its_entry_point_and_trains(install, tiny
     for number in range(6):
         save_image(tmp_path / f"data/{number}.jpg", np.full((48, 48, 3), 40 * number, np.uint8))
         save_image(tmp_path / f"data/{number}.gt.png", np.tri(48, dtype=np.uint8))
-    with pytest.raises(InputError, match="has no layout"):
-        resolved("segmentation", tmp_path / "data")
+    assert "pairs" not in registry.formats_of("segmentation")
     install(example("extending.md", "# my_formats.py"))
     assert raytrain_jobs.init("segmentation", tmp_path / "data", out=tmp_path / "job.yaml").format == "pairs"
     overrides = (f"data.root={tmp_path / 'data'}", "data.format=pairs", "train.steps=2")
@@ -102,8 +101,8 @@ def test_a_broken_entry_point_is_named_and_costs_only_its_own_formats(install, t
 
 
 def test_an_unknown_format_is_refused_with_the_known_ones(tmp_path):
-    with pytest.raises(InputError, match=r"data.format is 'yolo', but must be auto or one of camvid, .*coco"):
-        resolved("segmentation", tmp_path, format="yolo")
+    with pytest.raises(InputError, match=r"data.format is 'kitti', but must be auto or one of camvid, .*coco"):
+        resolved("segmentation", tmp_path, format="kitti")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "windows-1252"])

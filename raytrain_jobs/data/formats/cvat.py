@@ -1,61 +1,93 @@
 """The XML that CVAT exports as "CVAT for images"."""
 
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
-from defusedxml import DefusedXmlException, ElementTree
+import numpy as np
 
 from raytrain_jobs.config.image_job import ImageDataSection
-from raytrain_jobs.config.text_files import read_text
-from raytrain_jobs.data.listing import SPLIT_OF_WORD, ImageFinder, label_files, split_in_path
-from raytrain_jobs.data.registry import data_format
+from raytrain_jobs.data import shapes
+from raytrain_jobs.data.images import MOST_PIXELS
+from raytrain_jobs.data.label_files import read_xml, starts_with
+from raytrain_jobs.data.listing import SPLIT_OF_WORD, ImageFinder, label_files, name_below, split_in_path
+from raytrain_jobs.data.registry import LATER, data_format
 from raytrain_jobs.data.shapes import MALFORMED, LabelledImage, Shape, ShapeLabels, as_points, stated_size
 from raytrain_jobs.data.validation import checking, fault
-from raytrain_jobs.errors import InputError, explained
+from raytrain_jobs.errors import explained
+
+_LOOKS_LIKE, _KEYS = "images, and an XML export for images", ["images", "labels"]
+_WITHOUT_AREA = ("tag", "points", "skeleton", "polyline", "cuboid")
 
 
-@data_format("cvat", tasks=["counting"], looks_like="images, and an XML export with points", keys=["labels"], order=60)
+@data_format("cvat", tasks=["counting"], looks_like=_LOOKS_LIKE, keys=_KEYS, order=60)
+@data_format("cvat", tasks=["segmentation"], looks_like=_LOOKS_LIKE, keys=_KEYS, order=LATER + 60)
 def read_cvat(root: Path, config: ImageDataSection) -> ShapeLabels | None:
-    documents = {path: _parse_xml(path) for path in label_files(root, config.labels, ".xml")}
+    paths = [
+        path
+        for path in label_files(root, config.labels, ".xml")
+        if starts_with(path, rb"<annotations[\s>/]") or path.stem.lower() in ("annotations", *SPLIT_OF_WORD)
+    ]
+    documents = {path: read_xml(path) for path in paths}
     if not (exports := {path: document for path, document in documents.items() if document.tag == "annotations"}):
         return None
-    finder, found = ImageFinder(root), []
+    finder, found, categories = ImageFinder(root, config.images), [], list[str]()
     for path, document in exports.items():
+        listed = document.iterfind("meta//labels/label")
+        categories += [one.findtext("name", "") for one in listed if one.findtext("type") not in _WITHOUT_AREA]
         if document.find("track") is not None:
             fault(path, f"{path} has video tracks; export it as `CVAT for images`.")
         for element in document.findall("image"):
             split = SPLIT_OF_WORD.get(element.get("subset", "").lower()) or split_in_path(path, root)
-            with checking(path):
-                image = finder.find(element.get("name", ""), split, str(path))
-                with explained(MALFORMED, f"{path} has points for {image.name} that are not x,y;x,y", "correct them"):
-                    # Only the image's own children: a skeleton's points are joints.
-                    shapes = [_shape(part) for part in element if part.tag in ("points", "polygon", "box", "ellipse")]
+            if image := finder.locate(element.get("name", ""), split, str(path), path):
+                problem = f"{path} has points for {image.name} that are not x,y;x,y"
+                with checking(path, sample=image), explained(MALFORMED, problem, "correct them"):
+                    own = [_shape(part) for part in element if part.tag not in ("tag", "attribute")]
                     size = stated_size(element.get("height"), element.get("width"))
-                found.append(LabelledImage(image.relative_to(root).as_posix(), split, image, path, size, shapes))
-    return ShapeLabels(found).warn_of_unlabelled(finder.images)
+                    found.append(LabelledImage(name_below(image, root), split, image, path, size, own))
+    labels = ShapeLabels(found, list(dict.fromkeys(categories)), sources=list(exports))
+    return labels.warn_of_unlabelled(finder.images)
 
 
 def _shape(element: Element) -> Shape:
-    """An ellipse becomes its box."""
-    label, pairs = element.get("label", ""), [pair.split(",") for pair in element.get("points", "").split(";")]
+    label = element.get("label", "")
     if element.tag == "points":
-        return Shape(label, as_points(pairs))
-    with suppress(*MALFORMED):  # it matters only to a task that uses such shapes
-        if element.tag == "polygon":
-            return Shape(label, polygons=[as_points(pairs)])
-        if element.tag == "box":
-            left, top, right, bottom = (float(element.attrib[name]) for name in ("xtl", "ytl", "xbr", "ybr"))
-            return Shape(label, box=(left, top, right - left, bottom - top))
-        x, y, across, down = (float(element.attrib[name]) for name in ("cx", "cy", "rx", "ry"))
-        return Shape(label, box=(x - across, y - down, 2 * across, 2 * down))
-    return Shape(label)
-
-
-def _parse_xml(path: Path) -> Element:
+        return Shape(label, _points(element))
     try:
-        return ElementTree.fromstring(read_text(path).lstrip())
-    except DefusedXmlException as error:
-        raise InputError(f"{path} declares XML entities, which are not read; export it without them.") from error
-    except ParseError as error:
-        raise InputError(f"{path} is not valid XML ({error}); export it again.") from error
+        return replace(_area(label, element), layer=int(element.get("z_order", 0)))
+    except MALFORMED as error:
+        return Shape(label, problem=f"its {element.tag} is damaged: {error}")
+
+
+def _points(element: Element) -> np.ndarray:
+    return as_points([pair.split(",") for pair in element.get("points", "").split(";")])
+
+
+def _area(label: str, element: Element) -> Shape:
+    """A polyline or a cuboid has only its category."""
+
+    def numbers(*names: str) -> list[float]:
+        return [float(element.attrib[name]) for name in names]
+
+    degrees = float(element.get("rotation", 0))
+    if element.tag == "polygon":
+        return Shape(label, polygons=[_points(element)])
+    if element.tag == "box":
+        return shapes.rectangle(label, shapes.extent(numbers("xtl", "ytl", "xbr", "ybr")), degrees)
+    if element.tag == "ellipse":
+        return shapes.ellipse(label, numbers("cx", "cy"), numbers("rx", "ry"), degrees)
+    if element.tag == "skeleton":
+        joints = [_points(joint) for joint in element.findall("points") if joint.get("outside") != "1"]
+        return Shape(label, as_points(joints), is_pose=True)
+    if element.tag != "mask":
+        return Shape(label)
+    left, top, width, height = map(int, numbers("left", "top", "width", "height"))
+    text = element.attrib["rle"]
+
+    def pixels(size: shapes.Size) -> np.ndarray:
+        runs = [int(run) for run in text.split(",")]  # row by row within its box, starting with the background
+        if sum(runs) != width * height or width * height > MOST_PIXELS:
+            raise ValueError("its run lengths do not fill its box")
+        return shapes.placed(np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width), left, top, size)
+
+    return Shape(label, box=(left, top, width, height), pixels=pixels)

@@ -63,7 +63,19 @@ class CountDataConfig(ImageDataSection):
     format: str = format_key("counting")
     """The layout of `root`."""
     categories: Annotated[list[Text], Field(min_length=1)] | None = None
-    """The labels to count in CVAT, LabelMe and COCO files; by default all."""
+    """The labels to count, where the files name them; by default all."""
+    counted: Literal["auto", "points", "keypoints", "objects", "centres"] = "auto"
+    """What counts among shapes: only `points`, all `keypoints` too, each of the `objects` once, or only `centres`."""
+    annotator: Text | Whole | None = None
+    """Whose labels to read from Label Studio; by default each image's ground truth, or else its latest."""
+    units: Literal["auto", "pixels", "percent", "fraction"] = "auto"
+    """Of x and y in tables and point files. `auto` is pixels unless they are marked with %, and asks if in doubt."""
+    box_origin: Literal["auto", "corner", "centre"] = "auto"
+    """What x and y are in a table that also has a width and a height; by default what keeps the boxes in the image."""
+    dots: Literal["auto", "pixels", "blobs", "values"] = "auto"
+    """An object in a dot image: each of the marked `pixels` or `blobs`, or as many as a pixel's `values` say."""
+    repeated_points: Literal["keep", "drop"] = "keep"
+    """Whether a point that lies exactly on another one counts."""
     baseline_count: NonNegative | Auto = "auto"
     """The constant guess that scores are shown beside; by default the training images' mean count."""
     augment: CountAugmentConfig = Field(default_factory=CountAugmentConfig)

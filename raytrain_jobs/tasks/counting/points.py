@@ -1,7 +1,7 @@
 """Head points, their counts by block, the bins that those suggest, and pictures of density maps."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from raytrain_jobs.data.images import to_pillow
-from raytrain_jobs.data.shapes import ShapeLabels, as_points
-from raytrain_jobs.data.validation import assume, fault, warn
-from raytrain_jobs.errors import InputError, name_some
-from raytrain_jobs.tasks.counting.config import Bins, CountModelConfig
+from raytrain_jobs.data.shapes import check_categories, tally
+from raytrain_jobs.data.splits import Layout
+from raytrain_jobs.data.validation import assume
+from raytrain_jobs.tasks.counting.config import Bins, CountDataConfig, CountModelConfig
 
 _MOST_BINS = 33
 _SHARE_IN_OPEN_BIN = 0.005
@@ -30,37 +30,26 @@ class PointRecord:
     """float32 [N, 2]: x and y in pixels, as labelled."""
     size: tuple[int, int] | None = None
     """The (height, width) at which the image was labelled, if the labels say."""
+    file: Path | None = None
+    """The file that holds its labels."""
 
 
 Splits = dict[str, list[PointRecord]]
 
 
-def points_from_shapes(labels: ShapeLabels, categories: list[str] | None) -> Splits:
-    """Of all categories, or of those that `data.categories` names."""
-    splits, counts, uncounted = Splits(), Counter[str](), {}
-    for split, images in labels.by_split().items():
-        for entry in images:
-            chosen = [as_points([])]
-            for shape in entry.shapes:
-                if (points := shape.points) is None and labels.counts_boxes and shape.box:
-                    if not np.isfinite(shape.box).all():
-                        fault(entry.file, f"{entry.file} has a box for {entry.name} that is not four numbers; mend it.")
-                        continue
-                    points = as_points([np.add(shape.box[:2], np.divide(shape.box[2:], 2))])
-                if points is None:
-                    uncounted[entry.image] = True
-                    continue
-                counts[shape.category] += len(points)
-                chosen += [points] if categories is None or shape.category in categories else []
-            record = PointRecord(entry.name, entry.image, np.concatenate(chosen), entry.size)
-            splits.setdefault(split, []).append(record)
-    seen = name_some([f"{category} ({count})" for category, count in counts.most_common()])
-    for category in set(categories or []) - counts.keys():
-        raise InputError(f"data.categories has {category!r}, and the labels have {seen}; choose from those.")
-    if len(counts) > 1 and categories is None:
-        assume(f"All categories count: {seen}. data.categories chooses among them.")
-    warn("Only points count, and these also have boxes or other shapes", list(uncounted))
-    return splits
+@dataclass(frozen=True)
+class PointLayout(Layout[PointRecord]):
+    choices: dict[str, str] = field(default_factory=dict)
+    """By job key, the readings that were taken where another was plausible. `init` writes them down."""
+
+
+def choose_categories(counts: Counter[str], config: CountDataConfig) -> None:
+    """Checks `data.categories` against the labels, and says what it takes or leaves."""
+    check_categories(config.categories, counts)
+    if config.categories is None and len(counts) > 1:
+        assume(f"All categories count: {tally(counts)}. data.categories chooses among them.")
+    elif others := Counter({name: n for name, n in counts.items() if name not in (config.categories or counts)}):
+        assume(f"The categories that data.categories lacks do not count: {tally(others)}.")
 
 
 def block_counts(points: Tensor, size: tuple[int, ...], reduction: int) -> Tensor:

@@ -1,22 +1,54 @@
 """From a folder to checked points."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from raytrain_jobs.data.registry import Entry, read_data
 from raytrain_jobs.data.shapes import ShapeLabels, as_points
 from raytrain_jobs.data.splits import Layout
-from raytrain_jobs.data.validation import fault, warn
+from raytrain_jobs.data.validation import assume, fault, warn
 from raytrain_jobs.errors import name_some
 from raytrain_jobs.tasks.counting.config import CountDataConfig, CountingJob
-from raytrain_jobs.tasks.counting.points import PointRecord, points_from_shapes
+from raytrain_jobs.tasks.counting.from_shapes import points_from_shapes
+from raytrain_jobs.tasks.counting.points import PointLayout, PointRecord, Splits
+
+_OPTIONAL_KEYS = ("images", "labels", "annotator", "units", "box_origin", "dots")
+_USUAL_SHARE_OF_REPEATS = 0.01  # the published data sets have a few
 
 
-def read_points(job: CountingJob, root: Path) -> Layout[PointRecord]:
+def read_points(job: CountingJob, root: Path) -> PointLayout:
     format, found = read_data("counting", job, root, Layout, _own_record)
-    format.refuse_unused(job.data, ["labels"] if isinstance(found, ShapeLabels) else ["labels", "categories"])
-    found = points_from_shapes(found, job.data.categories) if isinstance(found, ShapeLabels) else found
-    return Layout(found.splits if isinstance(found, Layout) else found, format=format.name)
+    format.refuse_unused(
+        job.data, [*_OPTIONAL_KEYS, *(() if isinstance(found, ShapeLabels) else ("categories", "counted"))]
+    )
+    if isinstance(found, ShapeLabels):
+        found = points_from_shapes(found, job.data)
+    layout = found if isinstance(found, Layout) else Layout(found)
+    files = [record.file for records in layout.splits.values() for record in records if record.file]
+    choices, sources = getattr(layout, "choices", {}), list(dict.fromkeys([*layout.sources, *files]))
+    return PointLayout(_settle_repeats(layout.splits, job.data), choices, format=format.name, sources=sources)
+
+
+def _settle_repeats(splits: Splits, config: CountDataConfig) -> Splits:
+    def distinct(record: PointRecord) -> dict[tuple[float, ...], None]:
+        return dict.fromkeys(map(tuple, record.points.tolist()))
+
+    records = [record for records in splits.values() for record in records]
+    repeats = [(record, extra) for record in records if (extra := len(record.points) - len(distinct(record)))]
+    if not (count := sum(extra for _, extra in repeats)):
+        return splits
+    found = f"{count} points lie exactly on another (in {name_some([one.image.name for one, _ in repeats], 3)})"
+    files = list(dict.fromkeys(record.file or record.image for record, _ in repeats))
+    if config.repeated_points == "drop":
+        assume(f"{found}, and do not count (data.repeated_points).")
+        return {split: [replace(r, points=as_points([*distinct(r)])) for r in of] for split, of in splits.items()}
+    problem = f"{found}, as when rows are pasted twice; they count unless data.repeated_points=drop"
+    if count > _USUAL_SHARE_OF_REPEATS * sum(len(record.points) for record in records):
+        warn(problem, files)
+    else:
+        assume(f"{problem}: {name_some([file.name for file in files], 3)}.")
+    return splits
 
 
 def _own_record(name: str, folder: Path, entry: Entry) -> PointRecord:
@@ -42,4 +74,4 @@ def check_points(config: CountDataConfig, records: list[PointRecord], sizes: Seq
         problem = f"{outside} of {total} points lie outside their images ({name_some([path.name for path in strays])})"
         fault(root, f"{problem}; give them as x and y in pixels of the images as they are now.")
     if total > 1 and all((abs(record.points) <= 1).all() for record in records):
-        fault(root, "All points lie between 0 and 1; give them in pixels, not as shares of the image.")
+        fault(root, "All points lie between 0 and 1; give them in pixels, or for a table set data.units=fraction.")
