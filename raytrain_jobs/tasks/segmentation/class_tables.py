@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,11 +24,12 @@ Colour = tuple[int, int, int]
 _MOST_BYTES = 2**24
 _VOID = ("void", "ignore", "__ignore__", "unlabeled", "unlabelled")
 _TITLES = (("r", "red"), ("g", "green"), ("b", "blue"), ("name", "class_name", "label", "class"))
+_ROBOFLOWS_TITLES = (("pixel value", "pixel_value", "value", "id"), _TITLES[3])
 _NUMBER = r"\"?(\d{1,3})(?:[.,]0+(?![\d.]|,\d))?\"?"
 _RGB = rf"{_NUMBER}[\s,;|]+{_NUMBER}[\s,;|]+{_NUMBER}"
 _COLOUR_FIRST = re.compile(rf"{_RGB}[\s,;|]+(?P<name>.*[^\s,;|])[\s,;|]*")
 _NAME_FIRST = re.compile(rf"(?P<name>.+?)[\s,;:|]+{_RGB}(?::.*|[\s,;|]*)")
-_FOUR_NUMBERS = re.compile(r"(?<![^\s,;:|])(\d{1,3})[\s,;|]+(\d{1,3}[\s,;|]+\d{1,3})[\s,;|]+(\d{1,3})(?![^\s,;:|])")
+_FOUR_NUMBERS = re.compile(rf"(?<![^\s,;:|]){_RGB}[\s,;|]+{_NUMBER}(?![^\s,;:|])")
 _NAME_LISTS = ("id2label.json", "class_names.txt", "classes.txt")
 _MOST_JSON_FILES, _MOST_JSON_BYTES = 10, 2**20
 _MASKS_LOOKED_AT, _ENOUGH_MASKS = 50, 5
@@ -76,12 +77,10 @@ def _names_in(path: Path) -> list[str]:
     lines = [line.strip() for line in read_text(path, _MOST_BYTES).split("\n")]
     if path.suffix.lower() == ".txt":
         return [line for line in lines if line not in ("", "__ignore__")]
-    names: dict[int, str] = {}  # Roboflow's: a value and its class in each row
-    for number, line in enumerate(lines, start=1):
-        row = re.fullmatch(r'"?(\d{1,3})(?:[.,]0+)?"?\s*[,;\t|]\s*(.*[^\s,;|])[\s,;|]*', line)
-        if row and names.setdefault(int(row[1]), name := _unquoted(row[2])) == name:
-            continue
-        if row or (names and line.strip(',;|\t "')):
+    names: dict[int, str] = {}
+    for number, line in enumerate(_in_plain_order(lines, _ROBOFLOWS_TITLES), start=1):
+        row = re.fullmatch(rf"{_NUMBER}[\s,;]+(.+)", line)
+        if line.strip() and not (row and names.setdefault(int(row[1]), row[2]) == row[2]):
             raise InputError(f"{path}, line {number}, is not a new pixel value and its class; write it as `1, road`.")
     if len(names) < 2:
         raise InputError(f"{path} lists fewer than two classes; write a line such as `1, road` for each.")
@@ -114,7 +113,9 @@ def _colours_in(content: Any, path: Path) -> dict[Colour, str]:
         colour = next(filter(None, (_colour(entry.get(field)) for field in ("color", "colour", "rgb"))), None)
         if not colour and isinstance(value, str):
             name, colour = value, _colour(key)
-        if colour and isinstance(name, str) and table.setdefault(colour, name) != name:
+        if colour and isinstance(value, dict) and not (isinstance(name, str) and name.strip()):
+            name = f"class {key}"
+        if colour and isinstance(name, str) and table.setdefault(colour, name.strip()) != name.strip():
             raise InputError(f"{path} gives {table[colour]} and {name} the same colour; correct it.")
         if not colour and isinstance(value, dict | list) and len(inner := _colours_in(value, path)) > 1:
             return inner
@@ -134,7 +135,7 @@ def read_colour_table(path: Path, may_have_four_numbers: bool = True) -> dict[Co
     """Columns by a header, or else lines of `R G B name`, `name,r,g,b` or CVAT's `name:r,g,b::`."""
     table: dict[Colour, str] = {}
     lines = _in_plain_order(read_text(path, _MOST_BYTES).split("\n"))
-    for number, line in enumerate(_without_a_fourth_number(lines) if may_have_four_numbers else lines, start=1):
+    for number, line in enumerate(_without_a_fourth_number(lines, path) if may_have_four_numbers else lines, start=1):
         line = line.strip()[:300]
         is_comment = line.startswith("#") and not re.match(r"#[A-Z/0]+[!?A] ", line)  # not a spreadsheet's #REF!
         match = None if is_comment else _COLOUR_FIRST.fullmatch(line) or _NAME_FIRST.fullmatch(line)
@@ -152,27 +153,31 @@ def read_colour_table(path: Path, may_have_four_numbers: bool = True) -> dict[Co
     return table
 
 
-def _without_a_fourth_number(lines: list[str]) -> list[str]:
-    """Where all rows have one, it is an opacity after the colour, or the row's number before it."""
-    rows = [line for line in lines if re.search(_RGB, line[:300]) and not line.startswith("#")]
-    found = [_FOUR_NUMBERS.search(row[:300]) for row in rows]
-    if len(rows) < 2 or not all(found):
+def _without_a_fourth_number(lines: list[str], path: Path) -> list[str]:
+    """Where the rows have one, it is an opacity after the colour, or the row's number before it."""
+    rows = {at: line[:300] for at, line in enumerate(lines) if re.search(_RGB, line[:300]) and not line.startswith("#")}
+    found = {at: match for at, row in rows.items() if (match := _FOUR_NUMBERS.search(row))}
+    names = {_FOUR_NUMBERS.sub("", rows[at], count=1).strip(",;:| \t") for at in found}
+    if len(found) < max(2, len(rows) / 2) or len(names) < len(found):  # it is part of a name, as in `class 1`
         return lines
-    firsts, lasts = ([int(match[group]) for match in found if match] for group in (1, 3))
-    names = {_FOUR_NUMBERS.sub("", row, count=1).strip(",;:| \t") for row in rows}
-    if len(names) < len(rows):  # the number is part of the name, as in `class 1`
+    firsts, lasts = ([int(match[group]) for match in found.values()] for group in (1, 4))
+    is_counting = firsts == list(range(firsts[0], firsts[0] + len(found)))
+    if set(lasts) == {255} or (set(lasts) == {0, 255} and lasts.count(0) == 1 and not is_counting):
+        kept = r"\1 \2 \3"
+    elif is_counting and not any(match.start() for match in found.values()):
+        kept = r"\2 \3 \4"
+    else:
         return lines
-    if set(lasts) == {255} or (set(lasts) == {0, 255} and lasts.count(0) == 1 and firsts != sorted(set(firsts))):
-        return [_FOUR_NUMBERS.sub(r"\1 \2", line, count=1) for line in lines]
-    is_numbered = firsts == list(range(firsts[0], firsts[0] + len(rows))) and all(m and not m.start() for m in found)
-    return [_FOUR_NUMBERS.sub(r"\2 \3", line, count=1) for line in lines] if is_numbered else lines
+    for at in rows.keys() - found.keys():
+        raise InputError(f"{path}, line {at + 1}, has not the four numbers of the other lines; correct it.")
+    return [_FOUR_NUMBERS.sub(kept, line, count=1) for line in lines]
 
 
-def _in_plain_order(lines: list[str]) -> list[str]:
-    """Below a header, a row becomes `R G B name`, whatever its columns and their order."""
+def _in_plain_order(lines: list[str], columns: Sequence[Sequence[str]] = _TITLES) -> list[str]:
+    """Below a header, a row becomes these columns, such as `R G B name`, whatever others it has and their order."""
     for (number, line), delimiter in product(enumerate(lines[:20]), ",;\t|"):
         titles = [cell.strip(' "#').lower() for cell in line.split(delimiter)]
-        found = [next((titles.index(word) for word in words if word in titles), None) for words in _TITLES]
+        found = [next((titles.index(word) for word in words if word in titles), None) for words in columns]
         if None not in found:
             reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
             rows = (next(reader([row[:1000]]), []) for row in lines[number + 1 :])

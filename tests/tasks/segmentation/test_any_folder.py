@@ -211,6 +211,7 @@ def test_no_data_in_masks_is_ignored(tmp_path, dtype, mark, tag):
     [
         "128 128 128 255 Sky\n0 0 0 255 Void\n",
         "Sky,128,128,128,255\r\nVoid,0,0,0,255\r\n",
+        '"Sky","128","128","128","255"\n"Void","0","0","0","255"\n',
         "1 128 128 128 Sky\n2 0 0 0 Void\n",
     ],
 )
@@ -254,7 +255,7 @@ def test_colours_without_a_table_that_fits_get_one_proposed(tmp_path, table, cap
 def test_roboflows_masks_bring_their_classes(tmp_path):
     lay_out(tmp_path, "{split}/a{n}_jpg.rf.0.jpg", "{split}/a{n}_jpg.rf.0_mask.png")
     for split in ("train", "valid"):
-        write(tmp_path / split / "_classes.csv", "Pixel Value, Class\n0, background\n1, bolt\n2, nut")
+        write(tmp_path / split / "_classes.csv", "Class;Pixel Value;Note\nbackground;0;\nnut;2;new\nbolt;1;")
     assert resolved("segmentation", tmp_path).job.data.classes == ["background", "bolt", "nut"]
 
 
