@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, ReadingSection, largest_divisor
-from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Whole, key_error
+from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Text, Whole, key_error
 from raytrain_jobs.data.registry import format_key
 
 
@@ -22,11 +22,24 @@ _Samples = Annotated[int, Field(ge=3)]
 
 _Pair = Annotated[list[Count], Field(min_length=2, max_length=2)]
 _Row = Annotated[list[float], Field(min_length=4, max_length=4)]
+_Point = Annotated[list[float], Field(min_length=3, max_length=3)]
+Exif = Literal["auto", "apply", "ignore"]
+PoseConvention = Literal["camera_to_world", "world_to_camera", "opencv_camera_to_world", "opencv_world_to_camera"]
 
 
 class RenderDataConfig(ReadingSection, DataSection, FactorySection):
     format: str = format_key("rendering")
     """The layout of `root`; `transforms` is instant-ngp's and nerfstudio's."""
+    colmap_model: Text = "auto"
+    """The folder of the COLMAP model, such as `sparse/1`; by default the one that poses the most images."""
+    poses: Literal["auto", PoseConvention] = "auto"
+    """What a `transform_matrix` is; `opencv` has y down and z forward. `auto` is camera-to-world, and checks that."""
+    exif: Exif = "auto"
+    """Whether photographs are turned by their EXIF orientation; by default only if their cameras' sizes say so."""
+    masks: Text | None = "auto"
+    """A folder of masks for a scene, named as its images are; black is left out. By default the camera file's."""
+    origin: _Point | Auto | None = "auto"
+    """The point that the field is laid out around. `auto` takes one for poses that are too far out for float32."""
     scale: Positive = 1.0
     """Resizes the images and their intrinsics."""
     background: Literal["auto", "white", "black"] = "auto"
@@ -36,7 +49,7 @@ class RenderDataConfig(ReadingSection, DataSection, FactorySection):
     near: NonNegative | Auto = "auto"
     """The least depth in a scene: 2 for Blender, or from the data. Raise it if floaters form near the cameras."""
     warp: Annotated[list[_Row], Field(min_length=4, max_length=4)] | Auto | None = "auto"
-    """A projective matrix from the world to the field's space (NDC). `auto` makes one for forward-facing captures."""
+    """A projective matrix from the world, less `origin`, to NDC. `auto` makes one for forward-facing captures."""
     views_per_micro_batch: Count | None = None
     """How many views a micro-batch draws its rays from: about 16 for scenes, and 1 for Neural Body."""
     holdout_every: Annotated[int, Field(ge=2)] = 8
@@ -60,6 +73,14 @@ class RenderDataConfig(ReadingSection, DataSection, FactorySection):
     @property
     def first_frame(self) -> int:
         return self.frames[0] if self.frames else 0
+
+    @property
+    def shift(self) -> list[float]:
+        """What the field's coordinates lack of the user's."""
+        return self.origin if isinstance(self.origin, list) else [0.0, 0.0, 0.0]
+
+    def skips(self, name: str) -> bool:
+        return isinstance(self.skip_faulty, list) and name in self.skip_faulty
 
 
 class _Field(ModelSection):

@@ -1,8 +1,9 @@
-"""Rendering's data: it reads and checks the cameras, and settles where the scene is."""
+"""Rendering's data: it reads and checks the views, and serves their rays."""
 
 import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,48 +15,102 @@ from torchvision.utils import draw_keypoints
 
 from raytrain_jobs.config.text_files import read_bytes
 from raytrain_jobs.data.images import upright_size
+from raytrain_jobs.data.inventory import NamesItsFiles
 from raytrain_jobs.data.registry import Entry, read_data
 from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.data.scan import check_pixels, read_each, scan
-from raytrain_jobs.data.validation import assume, fault
+from raytrain_jobs.data.skipping import faulty_samples
+from raytrain_jobs.data.validation import assume, checking, current_report, fault, warn
 from raytrain_jobs.engine.task import Batch, Samples, Suggestions, TaskData
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.rendering.cameras import face_forward, fit_ndc, focus_of
-from raytrain_jobs.tasks.rendering.config import NeuralBody, RenderDataConfig, RenderingJob
+from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
 from raytrain_jobs.tasks.rendering.device_rays import DeviceRays
-from raytrain_jobs.tasks.rendering.formats.transforms import frame_camera
-from raytrain_jobs.tasks.rendering.pixels import colour_picture, draw_rays, in_silhouette, load_picture, whole_view
+from raytrain_jobs.tasks.rendering.formats.colmap import usual_models
+from raytrain_jobs.tasks.rendering.frames import frame_camera
+from raytrain_jobs.tasks.rendering.lenses import with_true_rays
+from raytrain_jobs.tasks.rendering.masks import in_silhouette, usable_pixels, with_chosen_masks
+from raytrain_jobs.tasks.rendering.pixels import colour_picture, draw_rays, load_picture, whole_view
+from raytrain_jobs.tasks.rendering.scene import resolve_scene
 from raytrain_jobs.tasks.rendering.views import PERSON_KEYS, SceneLayout, View, pick_views, with_validation
 
 _LEAST_SIDE = 11  # SSIM's window
 _LEAST_VERTICES_IN_MASK = 0.5
 _VIEWS_CHECKED_QUICKLY = 16
+_MOST_BLIND = 0.75
+_FORMAT_FILES = {"transforms": "transforms.json", "llff": "poses_bounds.npy"}
 
 
-class RenderingData(TaskData[RenderingJob]):
+class RenderingData(TaskData[RenderingJob], NamesItsFiles):
     """A training sample is N rays of a view: `origins`, `directions` and `colours`, [N, 3]. A scored one is all."""
+
+    settled_keys = ("data.colmap_model", "data.exif", "data.origin")
 
     @cached_property
     def layout(self) -> SceneLayout:
-        format, found = read_data("rendering", self.job, self.root, SceneLayout, _own_view)
-        format.refuse_unused(self.job.data, ["holdout_every"] if "frames" in format.keys else PERSON_KEYS)
-        layout = found if isinstance(found, SceneLayout) else SceneLayout(with_validation(found, self.job.data))  # type: ignore[arg-type]
-        return replace(layout, format=format.name)
+        return self._read(self._left_out)
+
+    @cached_property
+    def _left_out(self) -> list[str]:
+        if isinstance(names := self.job.data.skip_faulty, list):
+            warn("Left out, as data.skip_faulty lists them", names)
+            return names
+        return faulty_samples(self.root, self._examine) if names else []
+
+    def _examine(self) -> dict[str, list[Path]]:
+        views = pick_views(layout := self._read([]), "all", self.job.data)
+        unread: dict[str, list[Path]] = {name: [] for name in current_report().samples.values()}
+        check_cameras(views, self.job.data)
+        check_files(layout, self.job.data)
+        return unread | {view.name: view.files for view in views}
+
+    def _read(self, left_out: list[str]) -> SceneLayout:
+        job = self.job.model_copy(deep=True)
+        (config := job.data).skip_faulty = left_out
+        format, found = read_data("rendering", job, self.root, SceneLayout, partial(_own_view, config))
+        format.refuse_unused(config, ["holdout_every"] if "frames" in format.keys else PERSON_KEYS)
+        format.refuse_unused(config, ["colmap_model"])
+        if isinstance(found, SceneLayout):
+            format.refuse_unused(config, ["exif", "masks", "poses"])
+        else:
+            splits = {split: [*filter(None, views)] for split, views in cast(dict[str, list[View]], found).items()}
+            found = SceneLayout(with_validation(splits, config))
+        layout = replace(found, format=format.name)
+        _name_other_formats(layout)
+        views = pick_views(layout, "all", config)
+        if "frames" not in format.keys:
+            views = with_chosen_masks(views, self.root, layout.folder or self.root, config)
+        settled = iter(views if config.reading == 1 else map(_with_true_rays, views))
+        return replace(layout, splits={split: [next(settled) for _ in of] for split, of in layout.splits.items()})
 
     def records(self, split: str) -> list[View]:
         return pick_views(self.layout, split, self.job.data)
 
     def resolved_job(self) -> RenderingJob:
-        resolve_scene(job := self.job.model_copy(deep=True), self.layout)
+        job, views = self.job.model_copy(deep=True), self.records("train")
+        for key, value in self.layout.choices.items():
+            setattr(job.data, key, value)
+        if job.data.skip_faulty is True:
+            job.data.skip_faulty = self._left_out
+        check_cameras(views + self.records("val"), job.data)
+        shares = check_masks(views[:_VIEWS_CHECKED_QUICKLY], job.data)
+        if shares:
+            kinds = ["black in a mask"] * any(view.mask for view in views)
+            kinds += ["not black in a dynamic_mask_*.png"] * any(view.dynamic_mask for view in views)
+            found = f"Masks leave {np.mean(shares):.1%} of a view's pixels to train and score on"
+            assume(f"{found}: what is {' or '.join(kinds)} is left out. data.masks=null uses them all.")
+        resolve_scene(job, self.layout)
         return job
 
     def check(self) -> None:
-        splits, views = self.layout.splits, self.records("all")
-        check_pixels(self.job.data.root, {of: [v.image for v in splits[of] if v.image.is_file()] for of in splits})
-        check_cameras(splits.get("test", []), self.job.data)
-        check_masks(views)
-        whole = [view for view in views if view.image.is_file() and (not view.mask or view.mask.is_file())]
-        read_each("Loading views", whole, lambda view: bool(load_picture(view, self.job.data)), lambda view: view.image)
+        check_cameras(self.layout.splits.get("test", []), self.job.data)
+        check_files(self.layout, self.job.data)
+
+    def files_used(self) -> Mapping[str, Iterable[Path]]:
+        used = {"cameras and poses": list(self.layout.sources)}
+        for split, views in self.layout.splits.items():
+            used[f"{split} images"] = [view.image for view in views]
+            used[f"{split} masks"] = [mask for view in views for mask in view.masks]
+        return used
 
     def label_checksums(self) -> dict[str, dict[str, int]]:
         return {split: view_checksums(self.records(split), self.job.data) for split in ("train", "val")}
@@ -104,52 +159,31 @@ class RenderingData(TaskData[RenderingJob]):
         return {key: first[key] if key == "meta" else torch.cat([sample[key] for sample in samples]) for key in first}
 
 
-def _own_view(name: str, folder: Path, entry: Entry) -> View:
-    height, width = upright_size(image := folder / entry["image"])
-    camera, mask = frame_camera(dict(entry), width, height), folder / entry["mask"] if entry.get("mask") else None
-    return View(name, image, replace(camera, lens=camera.lens.resized(width, height)), mask)
+def _own_view(config: RenderDataConfig, name: str, folder: Path, entry: Entry) -> View | None:
+    if config.skips(name):
+        return None
+    with checking(image := folder / entry["image"], sample=name):
+        height, width = upright_size(image, config.exif)
+        camera = frame_camera(dict(entry), width, height, config)
+        mask = folder / entry["mask"] if entry.get("mask") else None
+        return View(name, image, replace(camera, lens=camera.lens.resized(width, height)), mask, exif=config.exif)
+    return None
 
 
-def resolve_scene(job: RenderingJob, layout: SceneLayout) -> None:
-    """Settles the background, and for a still scene its space, box and near plane."""
-    config, views = job.data, pick_views(layout, "train", job.data)
-    check_cameras(views + pick_views(layout, "val", config), config)
-    check_masks(views[:_VIEWS_CHECKED_QUICKLY])
-    if config.background == "auto":
-        config.background = "white" if layout.background == "white" else "black"
-    poses = {view.pose.frame: view.pose for view in views if view.pose}
-    if isinstance(job.model, NeuralBody):
-        if len({len(pose.vertices) for pose in poses.values()}) != 1:
-            raise InputError(
-                f"model.name is neural_body, which needs the same number of posed vertices in every frame, and "
-                f"{config.root} does not have them; for a still scene, set model.name=grid."
-            )
-        config.warp = None
-        return
-    if len(poses) > 1:
-        raise InputError(
-            f"model.name is {job.model.name}, but {config.root} has a moving person; set model.name=neural_body, "
-            "or pick one frame with data.frames=[0,0]."
-        )
-    cameras = [view.camera for view in views if view.camera.is_rigid] or [view.camera for view in views]
-    if config.warp == "auto":
-        config.warp = None
-        if layout.depths and config.box == "auto" and face_forward(cameras, layout.depths[0]):
-            nearest = layout.depths[0] if config.near == "auto" else config.near or layout.depths[0]
-            matrix, box = fit_ndc(cameras, nearest)
-            config.warp = [[float(f"{value:.6g}") for value in row] for row in matrix.round(9)]
-            config.box, config.near = box.round(4).tolist(), 0.0
-            assume("All cameras face one way, so the field is laid out in perspective, up to infinity (data.warp).")
-    focus, distance = focus_of(cameras)
-    if config.box == "auto":
-        around = next(iter(poses.values())).box.numpy() if poses else focus + distance * np.array([[-1], [1]])
-        config.box = np.round(layout.box or around.astype(float), 4).tolist()
-    if config.near == "auto":
-        guess = 0.8 * layout.depths[0] if layout.depths else distance / 5
-        config.near = float(f"{guess:.4g}") if layout.near is None else layout.near
+def _with_true_rays(view: View) -> View:
+    lens = with_true_rays(view.camera.lens)
+    return view if lens == view.camera.lens else replace(view, camera=replace(view.camera, lens=lens))
+
+
+def _name_other_formats(layout: SceneLayout) -> None:
+    if folder := layout.folder:
+        others = [format for format, name in _FORMAT_FILES.items() if (folder / name).is_file()]
+        for other in sorted({*others, *["colmap"] * bool(usual_models(folder))} - {layout.format}):
+            assume(f"The cameras are read as {layout.format} data. The folder has others too: data.format={other}.")
 
 
 def check_cameras(views: list[View], config: RenderDataConfig) -> None:
+    partly_blind = []
     for view in views:
         lens = view.camera.lens.scaled(config.scale)
         if min(lens.width, lens.height) < _LEAST_SIDE:
@@ -157,37 +191,52 @@ def check_cameras(views: list[View], config: RenderDataConfig) -> None:
             raise InputError(f"data.scale is {config.scale}, which leaves {size} pixels; raise it.")
         if not view.camera.is_rigid:
             problem = f"The pose of {view.image} is not rigid: it stretches, shears or mirrors"
-            fault(view.image, f"{problem}; correct its rotation.")
-        for path in (view.image, view.mask):
-            if path and not path.is_file():
-                fault(path, f"{path} is missing; restore it, or leave its view out.")
+            fault(view.image, f"{problem}; correct its rotation.", sample=view.name)
+        if lens.blind_share > _MOST_BLIND:
+            problem = f"The lens of {view.image} gives most of its pixels no ray"
+            fault(view.image, f"{problem}; correct its focal length or distortion.", sample=view.name)
+        elif lens.blind_share:
+            partly_blind.append(view.image)
+        for path in (path for path in view.files if not path.is_file()):
+            fault(path, f"{path} is missing; restore it, or leave its view out.", sample=view.name)
+    warn("The lens model gives the outermost pixels no ray, so those are left out", partly_blind)
 
 
-def check_masks(views: list[View]) -> None:
-    def check(view: View) -> None:
-        locate = in_silhouette(view)  # which reads a scene's mask too
+def check_files(layout: SceneLayout, config: RenderDataConfig) -> None:
+    splits, views = layout.splits, pick_views(layout, "all", config)
+    check_pixels(config.root, {of: [view.image for view in splits[of] if view.image.is_file()] for of in splits})
+    check_masks(views, config)
+    whole = [view for view in views if all(path.is_file() for path in view.files)]
+    read_each("Loading views", whole, lambda view: bool(load_picture(view, config)), lambda view: view.image)
+
+
+def check_masks(views: list[View], config: RenderDataConfig) -> list[float]:
+    """Returns the shares of a scene's masked views that are left in."""
+
+    def check(view: View) -> float | None:
         if view.pose is None:
-            return
-        in_sight, inside = locate(view.pose.vertices.numpy())  # a close camera sees only part of a body
+            return float(cast(np.ndarray, usable_pixels(view, config.reading)).mean())
+        in_sight, inside = in_silhouette(view, config.reading)(view.pose.vertices.numpy())
+        # A close camera sees only part of a body.
         if (share := inside.sum() / max(1, in_sight.sum())) < _LEAST_VERTICES_IN_MASK:
             raise InputError(
                 f"Only {share:.0%} of the body's vertices fall inside {view.mask}; check the units "
                 "(vertices in metres, and ZJU-MoCap's T in millimetres), "
                 "the order of the cameras and the frame numbers."
             )
+        return None
 
-    masked = [view for view in views if view.mask and view.mask.is_file()]
-    read_each("Reading masks", masked, check, lambda view: cast(Path, view.mask))
+    masked = [view for view in views if (view.mask or view.dynamic_mask) and all(m.is_file() for m in view.masks)]
+    return [
+        share for share in read_each("Reading masks", masked, check, lambda view: view.masks[0]) if share is not None
+    ]
 
 
 def view_checksums(views: list[View], config: RenderDataConfig) -> dict[str, int]:
     """A view's labels are its photograph, its mask and its poses. Those are rounded, as machines compute them apart."""
 
-    def files_of(view: View) -> list[Path]:
-        return [view.image, view.mask] if view.mask else [view.image]
-
     def of_files(view: View) -> int:
-        return zlib.crc32(b"".join(map(read_bytes, files_of(view))))
+        return zlib.crc32(b"".join(map(read_bytes, view.files)))
 
     def of_poses(view: View) -> np.ndarray:
         camera, lens = view.camera, view.camera.lens
@@ -196,7 +245,7 @@ def view_checksums(views: list[View], config: RenderDataConfig) -> dict[str, int
         parts += [view.pose.vertices.numpy()] if view.pose else []
         return np.rint(np.concatenate([np.ravel(part) for part in parts]) * 1e4).astype(np.int64)
 
-    files = scan("Reading views", config.root, views, of_files, files_of)
+    files = scan("Reading views", config.root, views, of_files, lambda view: view.files)
     return {view.name: zlib.crc32(of_poses(view).data, start) for view, start in zip(views, files, strict=True)}
 
 

@@ -10,19 +10,20 @@ import torch
 from torch import Tensor
 
 from raytrain_jobs.engine.task import Batch, DeviceSamples
-from raytrain_jobs.tasks.rendering.cameras import Camera, Lens
+from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig
+from raytrain_jobs.tasks.rendering.lenses import Lens
 from raytrain_jobs.tasks.rendering.pixels import Picture, draw_places, load_picture
 from raytrain_jobs.tasks.rendering.views import View, scaled_camera
 
-_COLOUR_BYTES, _PLANE_BYTES = 3, 16
+_COLOUR_BYTES, _DIRECTION_BYTES = 3, 24
 _POOL_BYTES = 16  # two pools of int32, and their copy while they are joined
 
 
 class DeviceRays(DeviceSamples):
-    """A ray is its pixel's colour, its pixel's point on the lens's plane, and its view's pose.
+    """A ray is its pixel's colour, that pixel's direction through the lens, and its view's pose.
 
-    Views with the same lens share those points. They are turned in float64, as `Camera.rays` does, for the same bits.
+    Views with the same lens share the directions. They are turned in float64, as in `Camera.rays`, for the same bits.
     """
 
     def __init__(self, views: list[View], rays_per_view: int, config: RenderDataConfig) -> None:
@@ -39,22 +40,22 @@ class DeviceRays(DeviceSamples):
     @property
     def nbytes(self) -> int:
         pairs = zip(self._views, self._cameras, strict=True)
-        of_views = sum(_area(camera.lens) * (_COLOUR_BYTES + _POOL_BYTES * bool(view.mask)) for view, camera in pairs)
-        return of_views + _PLANE_BYTES * sum(map(_area, self._lenses))
+        of_views = sum(_area(camera.lens) * (_COLOUR_BYTES + _POOL_BYTES * _has_pools(view)) for view, camera in pairs)
+        return of_views + _DIRECTION_BYTES * sum(map(_area, self._lenses))
 
     def fill(self, device: torch.device, threads: int, on_copied: Callable[[str], None]) -> None:
         cameras, lenses = self._cameras, self._lenses
         colour_starts = list(accumulate((_area(camera.lens) for camera in cameras), initial=0))
-        plane_starts = list(accumulate(map(_area, lenses), initial=0))
+        lens_starts = list(accumulate(map(_area, lenses), initial=0))
         self._colours = torch.empty(colour_starts.pop(), 3, dtype=torch.uint8, device=device)
-        self._planes = torch.empty(plane_starts.pop(), 2, dtype=torch.float64, device=device)
+        self._directions = torch.empty(lens_starts.pop(), 3, dtype=torch.float64, device=device)
         self._pool_sizes: list[list[int]] = []
         self._pool_starts: list[list[int]] = []
         pools = [torch.zeros(1, dtype=torch.int32, device=device)]  # for views without a mask to read, and ignore
         self._pools_end = 1
         with ThreadPoolExecutor(threads) as executor:
-            for start, plane in zip(plane_starts, executor.map(_whole_plane, lenses), strict=True):
-                self._planes[start : start + len(plane)].copy_(plane)
+            for start, local in zip(lens_starts, executor.map(_all_directions, lenses), strict=True):
+                self._directions[start : start + len(local)].copy_(local)
             for first in range(0, len(cameras), threads):  # a few at a time, so that the host never holds them all
                 views = self._views[first : first + threads]
                 pictures = executor.map(partial(load_picture, config=self._config), views)
@@ -63,10 +64,10 @@ class DeviceRays(DeviceSamples):
                     pools += self._note_pools(picture, device)
                     on_copied(view.name)
         self._pools = torch.cat(pools)
-        plane_start = dict(zip(lenses, plane_starts, strict=True))
+        lens_start = dict(zip(lenses, lens_starts, strict=True))
         self._colour_starts = torch.tensor(colour_starts).to(device)
-        self._plane_starts = torch.tensor([plane_start[camera.lens] for camera in cameras]).to(device)
-        self._is_masked = torch.tensor([view.mask is not None for view in self._views]).to(device)
+        self._lens_starts = torch.tensor([lens_start[camera.lens] for camera in cameras]).to(device)
+        self._is_masked = torch.tensor([starts != [0] for starts in self._pool_starts]).to(device)
         self._origins = torch.from_numpy(np.array([camera.origin for camera in cameras])).float().to(device)
         self._rotations = torch.from_numpy(np.array([camera.rotation for camera in cameras], np.float64)).to(device)
         self._levels = (torch.arange(256) / 255).to(device)  # a GPU divides by multiplying, which rounds otherwise
@@ -89,16 +90,20 @@ class DeviceRays(DeviceSamples):
         views, places = draws["draws"].unbind(1)
         is_masked = self._is_masked[views]
         pixels = torch.where(is_masked, self._pools[places * is_masked], places)
-        plane, rotation = self._planes[self._plane_starts[views] + pixels], self._rotations[views]
-        directions = plane[:, :1] * rotation[:, 0] + plane[:, 1:] * rotation[:, 1] + rotation[:, 2]
+        local, rotation = self._directions[self._lens_starts[views] + pixels], self._rotations[views]
+        directions = local[:, :1] * rotation[:, 0] + local[:, 1:2] * rotation[:, 1] + local[:, 2:] * rotation[:, 2]
         colours = self._levels[self._colours[self._colour_starts[views] + pixels].long()]
         rays = {"origins": self._origins[views], "directions": directions.float(), "colours": colours}
         return rays | {"meta": draws["meta"]}
+
+
+def _has_pools(view: View) -> bool:
+    return bool(view.mask or view.dynamic_mask or view.crop_radius or view.camera.lens.blind_share)
 
 
 def _area(lens: Lens) -> int:
     return lens.width * lens.height
 
 
-def _whole_plane(lens: Lens) -> Tensor:
-    return torch.from_numpy(lens.plane_points(np.arange(_area(lens))))
+def _all_directions(lens: Lens) -> Tensor:
+    return torch.from_numpy(lens.directions(np.arange(_area(lens))))

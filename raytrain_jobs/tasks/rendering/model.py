@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from raytrain_jobs.engine.transfers import to_device
 from raytrain_jobs.models.backbones import own_module
-from raytrain_jobs.tasks.rendering.cameras import Camera, Lens, focus_of, rays_to_ndc
+from raytrain_jobs.tasks.rendering.cameras import Camera, focus_of, rays_to_ndc
 from raytrain_jobs.tasks.rendering.config import Grid, NeuralBody, RenderingJob
 from raytrain_jobs.tasks.rendering.fields.base import RadianceField, take_stored_shapes
 from raytrain_jobs.tasks.rendering.fields.body import NeuralBodyField
 from raytrain_jobs.tasks.rendering.fields.grid import VoxelGrid
 from raytrain_jobs.tasks.rendering.fields.nerf import NerfField
+from raytrain_jobs.tasks.rendering.lenses import Lens
 from raytrain_jobs.tasks.rendering.views import Pose, View, background_value, scaled_camera
 from raytrain_jobs.tasks.rendering.volume import composite, intersect_box
 
@@ -78,7 +79,8 @@ def _build_field(job: RenderingJob, poses: list[Pose]) -> RadianceField:
     if isinstance(job.model, NeuralBody):
         vertices, frames = (poses[0].vertices, poses[-1].frame + 1) if poses else (torch.zeros(1, 3), 1)
         return NeuralBodyField(job.model, vertices, frames)
-    box, near = torch.tensor(job.data.box), cast(float, job.data.near)
+    corners = np.array(job.data.box) - (0 if job.data.warp else job.data.shift)
+    box, near = torch.from_numpy(corners).float(), cast(float, job.data.near)
     if isinstance(job.model, Grid):
         return VoxelGrid(job.model, box, near)
     return NerfField(job.model, box, near, partial(own_module, job) if job.model.factory else None)

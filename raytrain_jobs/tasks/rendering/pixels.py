@@ -1,21 +1,19 @@
 """A view's pixels: its colours and mask, the training rays drawn from it, and pictures of rendered ones."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import cast
 
 import cv2
 import numpy as np
 import torch
-from PIL import ImageOps
 from torch import Tensor
 
-from raytrain_jobs.data.images import opened, read_image
+from raytrain_jobs.data.images import read_image
 from raytrain_jobs.engine.task import Batch
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.rendering.cameras import Camera, Lens
+from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig
+from raytrain_jobs.tasks.rendering.lenses import Lens
+from raytrain_jobs.tasks.rendering.masks import pixels_with_rays, read_silhouette, require_size, usable_pixels
 from raytrain_jobs.tasks.rendering.views import View, background_value, scaled_camera
 from raytrain_jobs.tasks.rendering.volume import intersect_box
 
@@ -35,37 +33,23 @@ class Picture:
         return [len(self.colours if pool is None else pool) for pool in self.pools]
 
 
-def read_silhouette(view: View) -> np.ndarray:
-    with opened(cast(Path, view.mask)) as file:
-        values = np.atleast_3d(np.array(ImageOps.exif_transpose(file), np.int32))
-    marked = np.sign(values[..., : 1 if values.shape[2] < 3 else 3].max(axis=2)).astype(np.uint8)  # without alpha
-    _require_size(view, marked, view.mask)
-    return marked
-
-
-def in_silhouette(view: View) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    """A function from world points, [N, 3], to which are in the view's sight, and which in or near its mask."""
-    marked = cv2.dilate(read_silhouette(view), np.ones((5, 5), np.uint8))
-
-    def locate(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        columns, rows = view.camera.project(points).round().clip(-1, 2**20).astype(int).T
-        in_sight = (rows >= 0) & (rows < marked.shape[0]) & (columns >= 0) & (columns < marked.shape[1])
-        return in_sight, in_sight & (marked[rows * in_sight, columns * in_sight] > 0)
-
-    return locate
-
-
-def _require_size(view: View, values: np.ndarray, path: object) -> None:
-    lens, (height, width) = view.camera.lens, values.shape[:2]
-    if (width, height) != (lens.width, lens.height):
-        raise InputError(f"{path} is {width} x {height}, but its camera is {lens.width} x {lens.height}; resize it.")
+def _read_rgba(view: View) -> np.ndarray:
+    """float32 [H, W, 4], up to 255."""
+    exif = "ignore" if view.exif == "ignore" else "apply"
+    stored = read_image(view.image, "RGBA", exif=exif).permute(1, 2, 0).numpy().astype(np.float32)
+    require_size(view, stored, view.image)
+    if view.alpha:
+        require_size(view, red := read_image(view.alpha, exif=exif)[0].numpy() / 255, view.alpha)
+        stored[..., 3] = 255 * np.where(red > 0.04045, ((red + 0.055) / 1.055) ** 2.4, red / 12.92)  # from sRGB
+    for grey in view.clear_greys:
+        stored[(stored[..., :3] == grey).all(axis=2), 3] = 0
+    return stored
 
 
 def load_picture(view: View, config: RenderDataConfig) -> Picture:
     camera, background = scaled_camera(view, config), 255 * background_value(config)
     size = (camera.lens.width, camera.lens.height)
-    stored = read_image(view.image, "RGBA").permute(1, 2, 0).numpy().astype(np.float32)
-    _require_size(view, stored, view.image)
+    stored = _read_rgba(view)
     # Onto the background before resizing: the colours of transparent pixels mean nothing.
     flattened = background + (stored[..., :3] - background) * stored[..., 3:] / 255
     resized = cv2.resize(flattened, size, interpolation=cv2.INTER_AREA)
@@ -74,13 +58,16 @@ def load_picture(view: View, config: RenderDataConfig) -> Picture:
     def at_scale(marked: np.ndarray) -> Tensor:
         return torch.from_numpy(cv2.resize(marked, size, interpolation=cv2.INTER_NEAREST_EXACT)).bool().flatten()
 
-    if view.mask is None:
-        return Picture(camera, colours, torch.ones(len(colours), dtype=torch.bool), [None])
-    marked = read_silhouette(view)
-    if view.pose is None:
-        scored = at_scale(marked)
+    if view.pose is None or view.mask is None:
+        marked, scored = usable_pixels(view, config.reading), torch.ones(len(colours), dtype=torch.bool)
+        if marked is None and not camera.lens.blind_share:
+            return Picture(camera, colours, scored, [None])
+        scored = scored if marked is None else at_scale(marked)
+        if camera.lens.blind_share:
+            scored &= torch.from_numpy(pixels_with_rays(camera.lens))
         pools = [scored]
     else:
+        marked = read_silhouette(view, config.reading)
         near, far = intersect_box(*camera.all_rays(), view.pose.box)
         scored, silhouette = near < far, at_scale(marked)
         colours[~silhouette] = int(background)
@@ -88,7 +75,7 @@ def load_picture(view: View, config: RenderDataConfig) -> Picture:
         usable = scored & ~at_scale(cv2.dilate(marked, band) - cv2.erode(marked, band))
         pools = [usable & silhouette, usable]
     if not pools[-1].any():
-        why = "the body is out of sight; check the units" if view.pose else "its mask is all black; remove it"
+        why = "the body is out of sight; check the units" if view.pose else "its masks hide it all; remove them"
         raise InputError(f"{view.image} has no usable pixel: {why}.")
     return Picture(camera, colours, scored, [pool.nonzero()[:, 0].int() for pool in pools if pool.any()])
 

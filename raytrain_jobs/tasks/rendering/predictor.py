@@ -22,16 +22,19 @@ from raytrain_jobs.tasks.rendering.cameras import Camera, ndc_to_world
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
 from raytrain_jobs.tasks.rendering.data import RenderingData
 from raytrain_jobs.tasks.rendering.fields.base import RadianceField
-from raytrain_jobs.tasks.rendering.formats.transforms import Frame, frame_camera, frame_name, read_frames, reading_frame
+from raytrain_jobs.tasks.rendering.frames import Frame, frame_camera, frame_name, read_frames, reading_frame
+from raytrain_jobs.tasks.rendering.lenses import with_true_rays
+from raytrain_jobs.tasks.rendering.masks import in_silhouette
 from raytrain_jobs.tasks.rendering.model import Renderer
-from raytrain_jobs.tasks.rendering.pixels import colour_picture, depth_picture, in_silhouette
-from raytrain_jobs.tasks.rendering.views import Pose, View
+from raytrain_jobs.tasks.rendering.pixels import colour_picture, depth_picture
+from raytrain_jobs.tasks.rendering.views import Pose, View, in_field_coordinates
 
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
 _MOST_POINTS = 2**28
 _POINTS_AT_ONCE = 2**16
 MESH_FORMATS = ("ply", "obj", "stl", "off", "glb", "gltf", "dae", "3mf")
+_PRECISE_FORMATS = ("ply", "obj", "off", "glb", "gltf")
 _LIBRARIES = {"dae": ("collada", "pycollada"), "3mf": ("lxml", "lxml")}
 
 
@@ -73,13 +76,15 @@ def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> tuple[Ca
     if not 0 <= moment < len(poses):
         raise ValueError(f"its frame is {first + moment}, and the run has {first} to {first + len(poses) - 1}")
     stored_size = [round(side / config.scale) for side in model.rig.size]  # for a file that states none
-    return _at_size(frame_camera(frame, *stored_size), *model.rig.size), poses[moment]
+    camera = in_field_coordinates(frame_camera(frame, stored_size[0], stored_size[1], config), config)
+    camera = camera if config.reading == 1 else replace(camera, lens=with_true_rays(camera.lens))
+    return _at_size(camera, *model.rig.size), poses[moment]
 
 
 def render_cameras(model: Renderer, config: RenderDataConfig, source: Path, out: Path) -> Iterator[Path]:
     if source.is_dir():
         raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")
-    frames, shots = read_frames(source), []
+    frames, shots = read_frames(source, config)[1], []
     for number, frame in enumerate(frames):
         with reading_frame(source, number):
             shots.append(shot_of(model, config, frame))
@@ -125,6 +130,9 @@ def write_mesh(field: RadianceField, job: RenderingJob, views: list[View], path:
     if format in _LIBRARIES and find_spec(_LIBRARIES[format][0]) is None:
         fix = f"pip install {_LIBRARIES[format][1]}, or use .glb"
         raise InputError(f"--out is {path}, and that format needs a library; {fix}.")
+    if any(job.data.shift) and format not in _PRECISE_FORMATS:
+        problem = f"--out is {path}, and that format would round coordinates as far out as {job.data.origin}"
+        raise InputError(f"{problem}; use one of {', '.join(_PRECISE_FORMATS)}.")
     posed = field.pose(views[0].pose if views else None)
     bounds = field.bounds(posed)
     lower, extent = bounds[0].cpu().numpy(), (bounds[1] - bounds[0]).cpu().numpy()
@@ -134,7 +142,7 @@ def write_mesh(field: RadianceField, job: RenderingJob, views: list[View], path:
     if math.prod(shape) > _MOST_POINTS:
         raise InputError(f"model.mesh_voxel is {voxel}, which needs a lattice of {shape}; raise it.")
 
-    silhouettes = [in_silhouette(view) for view in views]
+    silhouettes = [in_silhouette(view, job.data.reading) for view in views]
     density = np.zeros(math.prod(shape), np.float32)
     for start in range(0, len(density), _POINTS_AT_ONCE):
         places = np.arange(start, min(start + _POINTS_AT_ONCE, len(density)))
@@ -150,9 +158,24 @@ def write_mesh(field: RadianceField, job: RenderingJob, views: list[View], path:
     vertices, faces, *_ = marching_cubes(np.pad(density.reshape(shape), 1), level, gradient_direction="ascent")
     vertices = lower + voxel * (vertices - 1)
     vertices = ndc_to_world(np.array(job.data.warp), vertices) if job.data.warp else vertices
-    mesh = trimesh.Trimesh(vertices, faces, process=False)
+    write_whole(path, _encode_mesh(vertices, faces, format, job.data.shift))
+
+
+def _encode_mesh(vertices: np.ndarray, faces: np.ndarray, format: str, shift: list[float]) -> bytes:
+    """trimesh writes PLY and glTF in float32, which cannot hold georeferenced vertices."""
+    mesh: trimesh.Trimesh | trimesh.Scene = trimesh.Trimesh(vertices, faces, process=False)
+    if any(shift) and format == "ply":
+        lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
+        lines += [f"property double {axis}" for axis in "xyz"]
+        lines += [f"element face {len(faces)}", "property list uchar int vertex_indices", "end_header", ""]
+        rows = np.empty(len(faces), [("count", "u1"), ("corners", "<i4", 3)])
+        rows["count"], rows["corners"] = 3, faces
+        return "\n".join(lines).encode() + (vertices + np.array(shift)).astype("<f8").tobytes() + rows.tobytes()
+    if any(shift):
+        mesh = trimesh.Scene(mesh) if format in ("glb", "gltf") else mesh  # a scene's node holds the shift
+        mesh.apply_translation(shift)
     options: dict[str, Any] = {"embed_buffers": True} if format == "gltf" else {}
     content = mesh.export(file_type=format, **options)
     if isinstance(content, dict):  # glTF's files by name, of which embedding leaves one
         (content,) = content.values()
-    write_whole(path, content.encode() if isinstance(content, str) else content)
+    return content.encode() if isinstance(content, str) else content

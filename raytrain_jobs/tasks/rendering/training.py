@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from raytrain_jobs.engine import task
 from raytrain_jobs.engine.task import Batch, Headline, StepResult, Summary, TaskTraining, Totals
+from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.config import Grid, RenderingJob
 from raytrain_jobs.tasks.rendering.data import RenderingData
 from raytrain_jobs.tasks.rendering.model import Renderer
@@ -23,9 +24,10 @@ _BOX_WINDOW = 7
 
 
 _NO_BETTER_THAN_BLANK = (
-    "The renders are no better than a blank image. The usual causes are camera axes (a transforms file needs "
-    "camera-to-world poses with x right, y up and z backward), units (ZJU-MoCap has T in millimetres and vertices "
-    "in metres), a data.box that misses the scene, and too few steps."
+    "The renders are no better than a blank image. The usual causes are camera axes or inverted poses (data.poses; a "
+    "transforms file needs camera-to-world poses with x right, y up and z backward), units (ZJU-MoCap has T in "
+    "millimetres and vertices in metres), photographs that are turned against their poses (data.exif), a data.box "
+    "that misses the scene, and too few steps."
 )
 
 
@@ -43,6 +45,8 @@ class RenderingTraining(TaskTraining[RenderingJob]):
         return Renderer(self.job, self.data.records("train"), depths[1] if depths else None)
 
     def transferable(self, model: Renderer, tensors: dict[str, Tensor], changed: set[str]) -> dict[str, Tensor]:
+        if "data.origin" in changed and isinstance(origin := self.job.data.origin, list):
+            raise InputError(f"data.origin is {origin}, and model.init_from has another; set it to that one, or null.")
         field = {name.removeprefix("field."): tensor for name, tensor in tensors.items() if name.startswith("field.")}
         if isinstance(self.job.model, Grid) and field.keys() == model.field.state_dict().keys():
             model.field.load_state_dict(field)  # which takes the size that it has grown to

@@ -1,6 +1,7 @@
 """Views: the cameras, images and poses that every rendering format is read into."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from raytrain_jobs.engine.kernels import full_float32
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import Camera
-from raytrain_jobs.tasks.rendering.config import RenderDataConfig
+from raytrain_jobs.tasks.rendering.config import Exif, RenderDataConfig
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,23 @@ class View:
     mask: Path | None = None
     """Black marks what to ignore in a scene, and the background of a person."""
     pose: Pose | None = None
+    exif: Exif = "auto"
+    """Unless `ignore`, the image and its masks are turned by their tags."""
+    dynamic_mask: Path | None = None
+    """instant-ngp's: all but black is ignored."""
+    crop_radius: float = 0.0
+    """Of a fisheye's image circle, in widths of the image."""
+    alpha: Path | None = None
+    clear_greys: tuple[int, ...] = ()
+    """Pixels of these greys are transparent."""
+
+    @property
+    def masks(self) -> list[Path]:
+        return [path for path in (self.mask, self.dynamic_mask, self.alpha) if path]
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.image, *self.masks]
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,17 @@ class SceneLayout:
     depths: tuple[float, float] | None = None
     """Of the nearest thing that any camera sees, and of a typical one, where the data says."""
     format: str = "auto"
+    folder: Path | None = None
+    """Where the layout was found."""
+    sources: Sequence[Path] = ()
+    """The files that were read beside those of the views, with the poses' first."""
+    choices: Mapping[str, str] = field(default_factory=dict)
+    """The keys of `data` that the reader settled."""
+
+    @property
+    def has_matrices(self) -> bool:
+        """Whether the poses came as a `transform_matrix`, which `data.poses` describes."""
+        return self.format not in ("colmap", "llff", "zju_mocap", "easymocap")
 
 
 def with_validation(splits: dict[str, list[View]], config: RenderDataConfig) -> dict[str, list[View]]:
@@ -109,5 +138,10 @@ def background_value(config: RenderDataConfig) -> float:
     return 1.0 if config.background == "white" else 0.0
 
 
+def in_field_coordinates(camera: Camera, config: RenderDataConfig) -> Camera:
+    return camera.shifted(np.array(config.origin)) if isinstance(config.origin, list) else camera
+
+
 def scaled_camera(view: View, config: RenderDataConfig) -> Camera:
-    return replace(view.camera, lens=view.camera.lens.scaled(config.scale))
+    """The camera that rays come from."""
+    return in_field_coordinates(replace(view.camera, lens=view.camera.lens.scaled(config.scale)), config)

@@ -12,7 +12,8 @@ from raytrain_jobs import InputError
 from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.rendering.formats.people import load_pickled
-from raytrain_jobs.tasks.rendering.pixels import load_picture, read_silhouette
+from raytrain_jobs.tasks.rendering.masks import read_silhouette
+from raytrain_jobs.tasks.rendering.pixels import load_picture
 
 POSE = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 3], [0, 0, 0, 1]]
 
@@ -107,8 +108,8 @@ def test_nerfstudio_features(tmp_path):
     [
         ({}, {"transform_matrix": [[1, 0], [0, 1]]}, {}, "frame 0, cannot be used .*not a 4 x 4 pose"),
         ({}, {"transform_matrix": None}, {}, "frame 0, has no 'transform_matrix'"),
-        ({"w": 24, "h": 32}, {}, {}, r"it says 24 x 32, but 0\.png is 16 x 12"),
-        ({"camera_model": "EQUIRECTANGULAR"}, {}, {}, "not OPENCV or OPENCV_FISHEYE"),
+        ({"w": 24, "h": 32}, {}, {}, r"0\.png is 16 x 12, but its camera is 24 x 32"),
+        ({"camera_model": "VR180_L"}, {}, {}, "camera_model 'VR180_L', which is none of COLMAP's"),
         ({}, {"file_path": "lost.png"}, {}, "has no train views with images"),
         ({}, {}, {"scale": 0.1}, "data.scale is 0.1, which leaves 2 x 1 pixels"),
         ({}, {}, {"train_cameras": [0]}, "data.train_cameras is .* no effect on transforms data"),

@@ -12,10 +12,12 @@ import raytrain_jobs
 from raytrain_jobs.console.progress import TrainingDisplay
 from raytrain_jobs.events import Stepped
 from raytrain_jobs.tasks.rendering import volume
-from raytrain_jobs.tasks.rendering.cameras import Camera, Lens
+from raytrain_jobs.tasks.rendering.cameras import Camera
+from raytrain_jobs.tasks.rendering.config import RenderDataConfig
 from raytrain_jobs.tasks.rendering.fields.base import corners, encode, interpolate, number_sites
 from raytrain_jobs.tasks.rendering.fields.body import SparseConvolution, build_levels, voxelise, with_empty_row
-from raytrain_jobs.tasks.rendering.formats.transforms import frame_camera
+from raytrain_jobs.tasks.rendering.frames import frame_camera
+from raytrain_jobs.tasks.rendering.lenses import Lens
 from raytrain_jobs.tasks.rendering.training import distortion_loss, person_scores, scene_scores
 from raytrain_jobs.tasks.rendering.views import Pose, padded_bounds
 from tests.support import history
@@ -43,7 +45,10 @@ def test_rays_of_a_calibrated_camera(load):
 def test_blender_rays_go_through_pixel_centres(load):
     case = load("rays_blender")
     camera = frame_camera(
-        {"camera_angle_x": float(case["camera_angle_x"]), "transform_matrix": case["c2w"].tolist()}, 16, 16
+        {"camera_angle_x": float(case["camera_angle_x"]), "transform_matrix": case["c2w"].tolist()},
+        16,
+        16,
+        RenderDataConfig(root="."),
     )
     for found, key in zip(camera.all_rays(), ("ray_o", "ray_d_centre"), strict=True):
         close(found, case[key].flatten(0, 1))

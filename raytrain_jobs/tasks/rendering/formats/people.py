@@ -12,12 +12,13 @@ from scipy.spatial.transform import Rotation
 
 from raytrain_jobs.config.text_files import MOST_BYTES, parse_yaml, read_text
 from raytrain_jobs.data.images import upright_size
-from raytrain_jobs.data.listing import child, find_images
+from raytrain_jobs.data.listing import IMAGE_SUFFIXES, child, find_images
 from raytrain_jobs.data.registry import data_format
 from raytrain_jobs.data.validation import assume, checking
 from raytrain_jobs.errors import InputError, explained
-from raytrain_jobs.tasks.rendering.cameras import Camera, Lens
+from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig
+from raytrain_jobs.tasks.rendering.lenses import Lens
 from raytrain_jobs.tasks.rendering.views import PERSON_KEYS, Pose, SceneLayout, View
 
 _ALLOWED = {"numpy": ("ndarray", "dtype"), "numpy._core.multiarray": ("_reconstruct", "scalar")}
@@ -45,9 +46,10 @@ def load_pickled(path: Path) -> Any:
 
 
 def read_sequence(
-    root: Path, frames: list[list[PurePosixPath]], cameras: list[Camera], config: RenderDataConfig
+    sources: list[Path], frames: list[list[PurePosixPath]], cameras: list[Camera], config: RenderDataConfig
 ) -> SceneLayout:
     """`frames` has each camera's image. Without vertices, the first frame in use is a still scene."""
+    root = sources[0].parent
     count, has_poses = len(cameras), any((root / name).is_dir() for name in ("vertices", "new_vertices"))
     first, last = config.frames or (0, len(frames) - 1)
     if not first <= last < len(frames):
@@ -62,27 +64,32 @@ def read_sequence(
     splits: dict[str, list[View]] = {"train": [], "val": []}
     for frame, images in enumerate(frames[first : last + 1]):
         with checking(root / images[0]):
-            pose = _pose(root, images[0], frame) if has_poses else None
+            files = _pose_files(root, images[0]) if has_poses else ()
+            sources, pose = [*sources, *files], _pose(*files, frame) if files else None
             for number, image in enumerate(images):
                 if number in training or frame % config.val_frame_step == 0:
                     name, mask = f"frame{first + frame:04d}_view{number:04d}", _mask(root, image) if pose else None
                     view = View(name, root / image, cameras[number], mask, pose)
-                    splits["train" if number in training else "val"].append(view)
-    return SceneLayout(splits, near=0.0 if has_poses else None)
+                    splits["train" if number in training else "val"] += [] if config.skips(name) else [view]
+    return SceneLayout(splits, near=0.0 if has_poses else None, folder=root, sources=sources)
 
 
 def _mask(root: Path, image: PurePosixPath) -> Path:
     folder = child(root, "mask_cihp", "mask", "masks") or root / "mask_cihp"
-    name = image.with_suffix(".png")
-    return folder / name if (folder / name).is_file() or name.parts[0] != "images" else folder.joinpath(*name.parts[1:])
+    names = [image, *[PurePosixPath(*image.parts[1:])] * (image.parts[0] == "images")]
+    spellings = (folder / name.with_suffix(suffix) for suffix in (".png", *sorted(IMAGE_SUFFIXES)) for name in names)
+    return next((path for path in spellings if path.is_file()), folder / names[-1].with_suffix(".png"))
 
 
-def _pose(root: Path, image: PurePosixPath, frame: int) -> Pose:
+def _pose_files(root: Path, image: PurePosixPath) -> tuple[Path, Path]:
     # Subjects 313 and 315 have the frame's number in the fifth field of a long name.
     with reading(root / image):
         file = f"{int(image.stem if image.stem.isdigit() else image.stem.split('_')[4])}.npy"
     fit = "" if (root / "vertices").is_dir() else "new_"
-    vertices_path, parameters_path = root / f"{fit}vertices" / file, root / f"{fit}params" / file
+    return root / f"{fit}vertices" / file, root / f"{fit}params" / file
+
+
+def _pose(vertices_path: Path, parameters_path: Path, frame: int) -> Pose:
     with reading(vertices_path):
         vertices = np.load(io.BytesIO(vertices_path.read_bytes())).reshape(-1, 3)
         if len(vertices) < 2 or not np.isfinite(vertices).all():
@@ -107,7 +114,7 @@ def read_zju_mocap(root: Path, config: RenderDataConfig) -> SceneLayout | None:
             raise ValueError(f"not every frame lists {count} images")
         sized = frames[min(config.first_frame, len(frames) - 1)]
         cameras = [_zju_camera(annotations["cams"], number, root / sized[number]) for number in range(count)]
-    return read_sequence(root, frames, cameras, config)
+    return read_sequence([path], frames, cameras, config)
 
 
 def _zju_camera(calibration: dict[str, Any], number: int, image: Path) -> Camera:
@@ -135,7 +142,7 @@ def read_easymocap(root: Path, config: RenderDataConfig) -> SceneLayout | None:
         raise InputError(f"The cameras in {root} have {[len(images) for images in films]} frames; give each the same.")
     cameras = [_easymocap_camera(name, inner, outer, film[0]) for name, film in zip(inner.names(), films, strict=True)]
     frames = [[PurePosixPath(*image.relative_to(root).parts) for image in frame] for frame in zip(*films, strict=True)]
-    return read_sequence(root, frames, cameras, config)
+    return read_sequence([extrinsics, intrinsics], frames, cameras, config)
 
 
 class _Calibration:
