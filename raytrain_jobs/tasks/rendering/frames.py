@@ -25,13 +25,15 @@ _FIRST_FIELDS = {
     *("fl_x", "fl_y", "camera_angle_x", "camera_angle_y", "k1", "k2", "k3", "k4", "p1", "p2"),
     *("aabb_scale", "train_filenames", "val_filenames", "test_filenames"),
 }
+_RESAMPLE = "resample the images for a pinhole or fisheye lens, and give that in its place"
+_TURN = "write the poses with x right, y up and z backward, and remove it"
 _REFUSED = {
-    "ftheta_p0": "an f-theta lens",
-    "equirectangular": "an equal-area panorama (latlong is the usual kind)",
-    "orthographic": "parallel rays",
-    "normal_mts_args": "Mitsuba's axes",
-    "from_mitsuba": "Mitsuba's axes",
-    "envmap": "a picture as the background",
+    "ftheta_p0": ("an f-theta lens", _RESAMPLE),
+    "equirectangular": ("an equal-area panorama", "if rows are evenly spaced in latitude, call it latlong"),
+    "orthographic": ("parallel rays", "use views in perspective"),
+    "normal_mts_args": ("Mitsuba's axes", _TURN),
+    "from_mitsuba": ("Mitsuba's axes", _TURN),
+    "envmap": ("a picture as the background", "remove it to train on data.background"),
 }
 CAMERA_FIELDS = {
     *_FIRST_FIELDS,
@@ -112,8 +114,9 @@ def frame_camera(frame: Frame, width: int, height: int, config: RenderDataConfig
 
 def lens_model(frame: Frame) -> tuple[str, dict[str, float]]:
     """A model of `projections` and its coefficients. It refuses what no model can show."""
-    for field in (field for field in _REFUSED if frame.get(field, False) is not False):
-        raise _Unsupported(f"{field}, for {_REFUSED[field]}, which is not supported; remove it to train without")
+    for field, (meaning, fix) in _REFUSED.items():
+        if frame.get(field, False) is not False:
+            raise _Unsupported(f"{field}, for {meaning}, which is not supported; {fix}")
     start = frame.get("transform_matrix_start") or frame.get("transform_matrix")
     if "transform_matrix_end" in frame and frame["transform_matrix_end"] != start:
         problem = "a transform_matrix_end, for a rolling shutter or motion blur, which is not supported"
