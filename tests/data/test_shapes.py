@@ -281,6 +281,11 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, writer, kind, file):
     assert refused > 3
 
 
+def test_paths_and_lists_are_followed_in_a_bucket(tmp_path, s3_bucket):
+    tools.yolo_ultralytics(tmp_path / "set", SET)
+    assert counts(s3_bucket.upload(tmp_path / "set")) == {"00": 2, "01": 1, "02": 1}
+
+
 def test_links_are_followed_unless_they_lead_back(tmp_path):
     write(tmp_path / "elsewhere/b.TXT", "")
     write(tmp_path / "data/a.png", "")

@@ -38,11 +38,14 @@ def read_points(root: Path, config: ImageDataSection) -> ShapeLabels | None:
 
 @data_format("labelme", tasks=["segmentation"], looks_like=_LOOKS_LIKE, keys=_KEYS, order=LATER + 70)
 def read_outlines(root: Path, config: ImageDataSection) -> ShapeLabels | None:
-    return _read(root, config, is_late=True)
+    return _read(root, config, is_late=True, image_folders_split=True)
 
 
-def _read(root: Path, config: ImageDataSection, is_late: bool) -> ShapeLabels | None:
-    """Unless it `is_late`, other formats have yet to be tried, and only the first files tell."""
+def _read(root: Path, config: ImageDataSection, is_late: bool, image_folders_split: bool = False) -> ShapeLabels | None:
+    """Unless it `is_late`, other formats have yet to be tried, and only the first files tell.
+
+    Counting's job files rely on the label files' folders alone giving the splits.
+    """
     paths = label_files(root, config.labels, ".json", depth=30)
     marks = rb'"(shapes|imageData)"' if config.reading > 1 else rb'"shapes"'  # early versions put the image first
     if not any(starts_with(path, marks) for path in [*paths[:_SHAPES_LOOKED_FOR_IN], *some_of(paths * is_late)]):
@@ -59,8 +62,10 @@ def _read(root: Path, config: ImageDataSection, is_late: bool) -> ShapeLabels | 
                 found.append(LabelledImage(name, split, _unpacked(path), path, content.size, content.objects))
         # A renamed pair of files still holds the old name.
         elif image := beside.get(stem_below(path, root)) or finder.locate(content.image_name, split, str(path), path):
-            if config.reading > 1 and not split_named(name_below(path.parent, root)):
-                split = split_in_path(image.parent, root)
+            if not split_named(name_below(path.parent, root)) and (other := split_in_path(image.parent, root)) != split:
+                split = other if image_folders_split else split
+                if not image_folders_split:
+                    assume(f"The images in {other} folders are trained on, as their label files lie in no such folder.")
             found.append(LabelledImage(name_below(image, root), split, image, path, content.size, content.objects))
     return ShapeLabels(found).warn_of_unlabelled(finder.images)
 
