@@ -24,6 +24,8 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
     """Globs from `root` for the images, such as `*/photos/*`, where the layout does not tell."""
     labels: Globs | None = None
     """Which label files to read, as paths or globs from `root`, where there are several or the layout does not tell."""
+    annotator: Text | Whole | None = None
+    """Whose labels to read from Label Studio; by default each image's ground truth, or else its latest."""
     channels: Annotated[list[Whole], Field(min_length=1)] | Auto = "auto"
     """The bands to use, counted from 0; by default all, but for transparency."""
     scaling: list[_Scale] | Auto | None = "auto"

@@ -61,7 +61,7 @@ def learned(result):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for name in TINY_JOBS:
+        for name in {case[0] for case in CASES.values()}:
             write_tiny_data(name, Path(folder, name))
         results = {case: learned(train(case, Path(folder).joinpath, Path(folder, "runs"))) for case in CASES}
     print(json.dumps(results, indent=1))

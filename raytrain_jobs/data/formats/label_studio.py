@@ -101,13 +101,13 @@ def _results(annotation: _Json) -> dict[str, list[_Json]]:
 def _choose(by_image: dict[Path, list[_Annotation]], config: ImageDataSection) -> dict[Path, _Annotation]:
     """One annotation of each image: adding them up would count each object twice."""
     people = Counter(one.annotator for annotations in by_image.values() for one in annotations)
-    if (wanted := getattr(config, "annotator", None)) is not None:
+    if (wanted := config.annotator) is not None:
         if str(wanted) not in people:
             raise InputError(f"data.annotator is {wanted!r}, and the labels have {shapes.tally(people)}; choose one.")
         by_image = {image: [one for one in of if one.annotator == str(wanted)] for image, of in by_image.items()}
         warn(f"Left out, as annotator {wanted} has not labelled them", [one for one, of in by_image.items() if not of])
     if several := [image.name for image, annotations in by_image.items() if len(annotations) > 1]:
-        key = f" data.annotator chooses among {shapes.tally(people)}." if hasattr(config, "annotator") else ""
+        key = f" data.annotator chooses among {shapes.tally(people)}."
         rule = "the one marked as ground truth is taken, or else the latest"
         assume(f"{len(several)} images have several annotations ({name_some(several, 3)}): {rule}.{key}")
     return {image: max(reversed(of), key=lambda one: one.rank) for image, of in by_image.items() if of}

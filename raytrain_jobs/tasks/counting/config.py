@@ -66,8 +66,6 @@ class CountDataConfig(ImageDataSection):
     """The labels to count, where the files name them; by default all."""
     counted: Literal["auto", "points", "keypoints", "objects", "centres"] = "auto"
     """What counts among shapes: only `points`, all `keypoints` too, each of the `objects` once, or only `centres`."""
-    annotator: Text | Whole | None = None
-    """Whose labels to read from Label Studio; by default each image's ground truth, or else its latest."""
     units: Literal["auto", "pixels", "percent", "fraction"] = "auto"
     """Of x and y in tables and point files. `auto` is pixels unless they are marked with %, and asks if in doubt."""
     box_origin: Literal["auto", "corner", "centre"] = "auto"

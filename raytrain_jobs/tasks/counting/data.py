@@ -15,20 +15,21 @@ from torchvision.utils import draw_keypoints
 
 from raytrain_jobs.data.bands import as_picture, jitter
 from raytrain_jobs.data.scan import image_sizes
-from raytrain_jobs.data.splits import Layout
 from raytrain_jobs.engine.evaluation import checksum
 from raytrain_jobs.engine.task import Batch, Samples, Suggestions
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
 from raytrain_jobs.tasks.counting.config import CountAugmentConfig, CountingJob
-from raytrain_jobs.tasks.counting.points import PointRecord, block_counts, resolve_bins
+from raytrain_jobs.tasks.counting.points import PointLayout, PointRecord, block_counts, resolve_bins
 from raytrain_jobs.tasks.counting.reading import check_points, read_points
 
 
 class CountingData(LabelledImageData[CountingJob, PointRecord]):
     """A sample has an `image`, [C, H, W], and `points`, [N, 2]. A batch adds `blocks`, [B, 1, h, w]."""
 
-    def read_layout(self) -> Layout[PointRecord]:
+    layout: PointLayout
+
+    def read_layout(self) -> PointLayout:
         if self.job.data.pages == "slices":
             raise InputError("data.pages is slices, but points have no page; save the slices as files of their own.")
         return read_points(self.job, self.root)
@@ -72,6 +73,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def suggest(self) -> Suggestions:
         return super().suggest() | {
+            **{key: (value, "another reading is plausible") for key, value in self.layout.choices.items()},
             "data.augment.scale": ([0.85, 1.25], ""),
             "data.augment.overshoot": (0.6, "shows the edges more often"),
             "model.stages": (4, ""),

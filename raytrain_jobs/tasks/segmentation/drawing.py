@@ -46,7 +46,7 @@ def from_shapes(labels: ShapeLabels, config: SegDataConfig) -> MaskLayout:
 
     splits = labels.by_split()
     records = {split: [MaskRecord(one.name, one.image, one.file) for one in images] for split, images in splits.items()}
-    depends_on = (names, values, labels.categories, config.reading, config.exif, getattr(config, "annotator", None))
+    depends_on = (names, values, labels.categories, config.reading, config.exif, config.annotator)
     return MaskLayout(records, names, ignore=None, decode=decode, depends_on=depends_on, sources=labels.files())
 
 

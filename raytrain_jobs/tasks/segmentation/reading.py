@@ -34,12 +34,18 @@ def read_masks(job: SegmentationJob, root: Path) -> MaskLayout:
     else:
         format, found = read_data("segmentation", job, root, MaskLayout, _own_record)  # type: ignore[assignment]
     if isinstance(found, ShapeLabels):
-        format.refuse_unused(config, ["images", "labels", "unknown_colors"])
+        format.refuse_unused(config, ["images", "labels", "annotator", "unknown_colors"])
         return replace(from_shapes(found, config), format=format.name, encoding="shapes")
     layout = found if isinstance(found, MaskLayout) else MaskLayout(found or {})
     if config.reading > 1:
         layout = _in_slices(_with_encoding(layout, config), config)
-    unused = ["images", "labels", "categories", *["unknown_colors"] * (layout.encoding not in ("table", "colours"))]
+    unused = [
+        "images",
+        "labels",
+        "annotator",
+        "categories",
+        *["unknown_colors"] * (layout.encoding not in ("table", "colours")),
+    ]
     format.refuse_unused(config, unused)
     return replace(layout, format=format.name if layout.format == "auto" else layout.format)
 
