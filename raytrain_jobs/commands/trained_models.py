@@ -273,7 +273,7 @@ def predict(
 def _on_workers(
     stored: StoredModel, workers: int, location: str, probabilities: bool, images: list[Entry]
 ) -> Iterable[Predicted]:
-    from raytrain_jobs.runtime.ray_data import map_on_cluster
+    from raytrain_jobs.runtime.ray_map import map_on_cluster
 
     job, tensors = stored.task.job.with_values({"run.workers": min(workers, len(images))}), stored.weights.tensors
     values = job.model_dump()

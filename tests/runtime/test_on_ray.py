@@ -130,13 +130,15 @@ def test_a_fault_of_the_job_is_shown_once_and_frees_the_workers_however_slow_ray
 def test_a_stop_while_the_workers_start_frees_them_also_if_ctrl_c_is_pressed_again(toy_job, slow_abort):
     def press_ctrl_c():
         wait_for(lambda: held()[0])
-        for _ in range(2):
+        os.kill(os.getpid(), signal.SIGINT)
+        if not has_stopped.wait(1.5):  # or it would stop the next test
             os.kill(os.getpid(), signal.SIGINT)
-            time.sleep(1.5)
 
+    has_stopped = threading.Event()
     threading.Thread(target=press_ctrl_c, daemon=True).start()
     with pytest.raises(RunStopped):
         raytrain_jobs.train(toy_job, "run.workers=2")
+    has_stopped.set()
     require_all_back()
     wait_for(lambda: not autoscaler_requests(), 30)
     wait_for(lambda: {actor.class_name for actor in live_actors()} <= OF_THE_CLUSTER, 30)
@@ -159,7 +161,7 @@ def test_a_stuck_worker_is_named(toy_job, monkeypatch, tmp_path):
     [
         (("run.workers=4",), "run.workers is 4, each with 1 CPU, but the cluster can hold 3"),
         (("run.workers=1", "run.cpus=4"), "each with 4 CPU, but the cluster can hold 0"),
-        pytest.param(("run.workers=1", "run.gpu=true"), "and a GPU.*set run.gpu=false", marks=needs_no_gpu),
+        pytest.param(("run.workers=1", "run.gpu=true"), "no node has a GPU; set run.gpu=auto", marks=needs_no_gpu),
     ],
 )
 def test_what_the_cluster_can_never_give_is_refused_at_once(toy_job, overrides, sentence):

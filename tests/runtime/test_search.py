@@ -136,9 +136,9 @@ def test_a_search_that_is_killed_continues_without_repeating_a_trial(job, tmp_pa
 @pytest.mark.slow
 def test_a_search_queues_on_a_busy_cluster_and_its_trials_save_when_it_is_stopped(job, tmp_path, capsys):
     job["tune"] = {"concurrency": 1, "space": {"optimizer.lr": {"grid": [0.01]}}}
-    others = ray.util.placement_group([{"CPU": 3}])
+    others = ray.remote(num_cpus=3)(type("Others", (), {"start": lambda self: None})).remote()
     try:
-        ray.get(others.ready())
+        ray.get(others.start.remote())
         with pytest.raises(RunError, match=r"Within run.timeout \(6s\), the cluster has not given a worker with 1 CPU"):
             raytrain_jobs.tune(job, "run.timeout=6s")
         assert (
@@ -146,7 +146,7 @@ def test_a_search_queues_on_a_busy_cluster_and_its_trials_save_when_it_is_stoppe
             in capsys.readouterr().err
         )
     finally:
-        ray.util.remove_placement_group(others)
+        ray.kill(others)
 
     def press_ctrl_c():
         wait_for(lambda: happened(job))
