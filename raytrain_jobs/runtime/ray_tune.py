@@ -206,7 +206,9 @@ _session: ContextVar[_Session] = ContextVar("session")
 class _Searcher(Searcher):
     def suggest(self, trial_id: str) -> Any:
         session = _session.get()
-        if len(session.live) >= session.concurrency or session.stop.is_set():
+        if session.stop.is_set():  # on None, Tune would wait for a trial and never ask the stopper again
+            return Searcher.FINISHED
+        if len(session.live) >= session.concurrency:
             return None
         if (config := session.study.next_trial(session.trial_settings)) is None:
             return Searcher.FINISHED
