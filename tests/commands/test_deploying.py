@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 import raytrain_jobs
 from raytrain_jobs import InputError, RunError
 from raytrain_jobs.cli import main
+from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.inference import onnx
 from tests.support import COMMAND, save_image, wait_for, weights, write
 
@@ -116,9 +117,9 @@ def test_onnx_alone_gives_the_predictions_at_any_size(trained, tmp_path, name):
 def test_an_export_that_differs_from_pytorch_is_not_written(tmp_path):
     class Treacherous(torch.nn.Module):
         def forward(self, image):
-            return {"count": image.float().mean(dim=(1, 2, 3)) + torch.compiler.is_exporting()}
+            return image.mean(dim=(1, 2, 3)) + torch.compiler.is_exporting()
 
-    graph = Treacherous().eval()
+    graph = onnx._Graph(Treacherous(), lambda count: {"count": count}, ImageDataSection(root=".")).eval()
     with pytest.raises(RunError, match="its count differs from PyTorch's"):
         onnx._check(graph, onnx._export(graph, {}))
 

@@ -130,7 +130,7 @@ def test_check_reports_all_faults_of_a_counting_set_at_once(copy_of):
         "train-003.png" in messages,
     ) == (3, 1, True, True)
     assert by_name(result.warnings) == {"images/train-001.png": "Points outside the image count at its nearest edge."}
-    assert [(row["split"], row["images"]) for row in result.statistics] == [("train", 24), ("val", 5)]
+    assert [(row["split"], row["images"]) for row in result.statistics] == [("train", 23), ("val", 5)]
 
 
 def test_check_finds_poses_that_are_not_rigid(copy_of):

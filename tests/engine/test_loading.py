@@ -14,19 +14,19 @@ import torch
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.config.loading import read_job
+from raytrain_jobs.data import bands
 from raytrain_jobs.extend import Samples
 from raytrain_jobs.tasks.rendering import pixels
-from raytrain_jobs.tasks.segmentation import data as segmentation_data
 from tests.engine.gloo import rank_main
 from tests.person import write_person
 from tests.toy import ToyTask
 
 
 def noting(read, notes):
-    def noted(path, *mode):
+    def noted(path, *mode, **options):
         with notes.open("a") as file:
             file.write(f"{path}\n")
-        return read(path, *mode)
+        return read(path, *mode, **options)
 
     return noted
 
@@ -44,7 +44,7 @@ def test_eight_loader_processes_decode_each_view_once(tiny_job, tmp_path, monkey
 
 
 def rank_main_with_notes(values, rank, world_size, store):
-    segmentation_data.read_image = noting(segmentation_data.read_image, store.parent / "decoded")
+    bands.read_image = noting(bands.read_image, store.parent / "decoded")
     rank_main(values, rank, world_size, store)
 
 
