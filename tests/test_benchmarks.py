@@ -17,9 +17,9 @@ from benchmarks.gpu.__main__ import main as gpu_benchmark
 from benchmarks.gpu.workloads import NAMES, Bench
 from benchmarks.measure import Setting, peak_mib, ratio
 from benchmarks.turns import Contender, Seat, race
+from raytrain_jobs.data import bands
 from raytrain_jobs.data.images import read_image
 from raytrain_jobs.tasks import build_task
-from raytrain_jobs.tasks.segmentation import data as segmentation_data
 from tests.support import REPOSITORY, clean_environment, needs_no_gpu
 
 
@@ -41,7 +41,7 @@ def test_the_baselines_get_the_cache_the_fused_optimiser_and_the_precision(tmp_p
     )
     job["data"]["augment"]["crop"] = 32
     decoded, seen = [], set()
-    monkeypatch.setattr(segmentation_data, "read_image", lambda path: decoded.append(path) or read_image(path))
+    monkeypatch.setattr(bands, "read_image", lambda path, exif: decoded.append(path) or read_image(path))
 
     def note_layer(layer, inputs, output):
         if isinstance(layer, torch.nn.Conv2d) and layer.in_channels == 3:

@@ -64,7 +64,7 @@ def init(
         set_value(start, "data.root", first.job.data.root)
         with collecting() as found, checking(first.data.root):
             suggestions = first.data.suggest()
-        choices = found.assumptions  # some are not made again once the job file has their keys
+        first_look = found  # some choices are not made again once the job file has their keys
         if suggestions is None:
             raise found.as_error()
         for key, (value, _) in suggestions.items():
@@ -75,7 +75,10 @@ def init(
         with collecting() as found, checking(built.data.root):
             built = built.resolved()
             _account_for_files(built)
-        found.assumptions[:0] = [text for text in choices if text not in found.assumptions]
+        doubts = {one.message for one in first_look.warnings} - {one.message for one in found.warnings}
+        found.assumptions[:0] = [
+            text for text in (*first_look.assumptions, *sorted(doubts)) if text not in found.assumptions
+        ]
         settled = {key: attrgetter(key)(built.job) for key in built.data.settled_keys}
         if str(built.data.root) in (fault.file for fault in found.faults):  # not one file's, so the job is a guess
             raise found.as_error()
@@ -93,7 +96,7 @@ def init(
 
 def _account_for_files(task: TaskParts) -> None:
     if isinstance(task.data, NamesItsFiles):
-        account_for(task.data.root, task.data.files_used())
+        account_for(task.data.root, task.data.files_used(), task.data.choosing_keys)
 
 
 def _is_displaced(key: str, given: dict[str, Any]) -> bool:

@@ -42,10 +42,13 @@ def _stored(path: Path, page: int | None, config: ImageDataSection) -> tuple[np.
     header = read_header(path)
     if page is None and header.pages > 1 and config.pages in ("auto", "slices"):
         raise InputError(f"{path} has {header.pages} pages; give one, or set data.pages to first or channels.")
+    nodata = tiff_info(path).nodata if is_tiff(path) else None
+    if page is not None and header.pages == 1:  # a stack that was saved as bands
+        return read_bands(path, 0, config.exif)[page : page + 1], nodata
     pages = range(header.pages) if page is None and config.pages == "channels" else [page or 0]
     kept = None if isinstance(config.channels, list) and len(pages) == 1 else header.bands
     bands = np.concatenate([read_bands(path, one, config.exif)[:kept] for one in pages])
-    return bands, tiff_info(path).nodata if is_tiff(path) else None
+    return bands, nodata
 
 
 def as_input(bands: np.ndarray, nodata: float | None, config: ImageDataSection, source: object) -> Tensor:
@@ -107,6 +110,8 @@ def resolve_bands(
     _resolve_pages(config, known)
 
     def kind(source: Source, header: Header) -> tuple[int, str]:
+        if source[1] is not None and header.pages == 1:
+            return 1, header.dtype
         pages = header.pages if source[1] is None and config.pages == "channels" else 1
         with_alpha = header.has_alpha and isinstance(config.channels, list) and pages == 1
         return header.bands * pages + with_alpha, header.dtype
@@ -138,12 +143,15 @@ def resolve_bands(
 
 
 def _resolve_pages(config: ImageDataSection, known: list[tuple[Source, Header]]) -> None:
-    stacks = [(source, header) for source, header in known if header.pages > 1]
+    stacks = [(source, header) for source, header in known if header.pages > 1 or source[1] is not None]
     if config.pages != "auto" or not stacks:
         return
     if any(page is not None for (_, page), _ in stacks):
         config.pages = "slices"
         assume("Each page of a TIFF is a sample, since its mask has as many pages (data.pages).")
+    elif 2 * len(stacks) < len(known):
+        config.pages = "first"
+        warn("Only the first page is used, since most images have one (data.pages)", [path for (path, _), _ in stacks])
     else:
         config.pages = "channels"
         assume("The pages of a TIFF are its bands, since it has one set of labels; data.pages=first takes only one.")

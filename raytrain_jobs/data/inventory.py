@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import ClassVar
 
 from raytrain_jobs.data.listing import files_below
 from raytrain_jobs.data.validation import assume
@@ -16,12 +17,15 @@ _MOST_FOLDERS, _MOST_PLACES, _MOST_NAMED = 6, 12, 3
 class NamesItsFiles(ABC):
     """For a `TaskData` that can say which files it reads."""
 
+    choosing_keys: ClassVar[str] = "data.format"
+    """Those that would take other files."""
+
     @abstractmethod
     def files_used(self) -> Mapping[str, Iterable[Path]]:
         """By what they are used as, such as "train images"."""
 
 
-def account_for(root: Path, used: Mapping[str, Iterable[Path]]) -> None:
+def account_for(root: Path, used: Mapping[str, Iterable[Path]], keys: str) -> None:
     start = os.path.normpath(str(root)).rstrip("/") + "/"
 
     def below(paths: Iterable[Path]) -> set[str]:
@@ -34,7 +38,14 @@ def account_for(root: Path, used: Mapping[str, Iterable[Path]]) -> None:
             assume(f"Used as {role}: {_places(names)}.")
             rest -= names
     if rest:
-        assume(f"Passed over: {_places(rest)}.")
+        may_matter = len(rest) > _MOST_NAMED or any(name.endswith((".json", ".xml", ".csv")) for name in rest)
+        assume(f"Passed over: {_places(rest)}." + f" To use others, see {keys}." * may_matter)
+
+
+def contents_of(root: Path) -> tuple[str, set[str]]:
+    """In words, and its extensions."""
+    names = {path.relative_to(root).as_posix() for path in files_below(root)}
+    return _places(names) or "no files", {PurePosixPath(name).suffix.lower().lstrip(".") for name in names}
 
 
 def _places(names: set[str]) -> str:

@@ -156,7 +156,7 @@ def by_stem(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
     named: dict[str, Path] = {}
     for path in paths:
         if (first := named.setdefault(stem_below(path, folder), path)) is not path:
-            fault(path, f"{first} and {path.name} differ only in their extension; rename or remove one.")
+            fault(path, f"{first} and {path.name} differ only in their extension; rename or remove one.", first)
     return named
 
 

@@ -1,6 +1,7 @@
 """The one registry of data formats: this package's, and those that others add by entry point."""
 
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +14,8 @@ from typing import Any, TypeVar
 from pydantic import Field
 
 from raytrain_jobs.config.job import DataSection, Job
-from raytrain_jobs.data.listing import SPLIT_SPELLINGS, subfolders
+from raytrain_jobs.data.inventory import contents_of
+from raytrain_jobs.data.listing import IMAGE_SUFFIXES, SPLIT_SPELLINGS, subfolders
 from raytrain_jobs.data.shapes import ShapeLabels
 from raytrain_jobs.data.validation import warn
 from raytrain_jobs.errors import InputError, explained, name_some
@@ -143,7 +145,14 @@ def _recognise(formats: dict[str, DataFormat], root: Path, config: Any) -> tuple
             if len(inner := subfolders(folder)) != 1:
                 break
             folder = inner[0]
+    contents, suffixes = contents_of(root)
+    # The nearest are those that look for a kind of label file that is there.
+    kinds = suffixes - {suffix.lstrip(".") for suffix in IMAGE_SUFFIXES}
+    nearest = [one.name for one in candidates if kinds & set(re.findall("[a-z]+", one.looks_like.lower()))]
+    hint = f" By its files, the nearest layout is {' or '.join(nearest)}." if nearest else ""
+    if len(parts := subfolders(root)) > 1:
+        names = name_some([path.name for path in parts])
+        hint += f" If one of its folders ({names}) is the data set, point data.root at that."
     shapes = "".join(f"\n  {format.name}: {format.looks_like}" for format in candidates)
-    parts = name_some([path.name for path in subfolders(root)])
-    hint = f" If one of its folders ({parts}) is the data set, point data.root at that." if parts else ""
-    raise InputError(f"data.root is {root}, which has no layout of data.format {config.format}.{hint} Known:{shapes}")
+    problem = f"data.root is {root}, which has no layout of data.format {config.format}. It holds {contents}."
+    raise InputError(f"{problem}{hint} A data.factory reads any other. Known:{shapes}")

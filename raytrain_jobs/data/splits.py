@@ -92,7 +92,7 @@ def _warn_of_parted_copies(splits: dict[str, list[R]]) -> None:
 
 def pick_split(splits: dict[str, list[R]], split: str, config: ImageDataSection) -> list[R]:
     if split == "all":
-        distinct = {record.image: record for records in splits.values() for record in records}
+        distinct = {(record.image, page_of(record)): record for records in splits.values() for record in records}
         return sorted(distinct.values(), key=lambda record: record.name)
     if split not in splits:
         fix = f"set data.train_on={next(iter(splits))}" if split == "train" and splits else "use --split all"
@@ -133,8 +133,12 @@ def _groups(records: list[R], config: ImageDataSection, format: str) -> tuple[li
             keys = [_original(record) if kind == "copies" else record.image.parent for record in records]
         # With most images in one group, such as blank tiles, there would be nothing left to split.
         commonest, count = Counter(keys).most_common(1)[0]
-        is_most = 2 * count > len(keys) and (count == len(keys) or kind == "duplicates")
-        if joined := join([None if is_most and key == commonest else key for key in keys]):
+        is_most, before = 2 * count > len(keys) and kind == "duplicates", dict(first_of)
+        joined = join([None if is_most and key == commonest else key for key in keys])
+        if joined and len(set(map(first, names))) == 1:
+            first_of = before
+            warn(f"All training images belong together ({kind}), so the split parts them", [config.root])
+        elif joined:
             kinds.append(kind)
             assume(f"{joined} images stay on the side of {_KEPT_WITH[kind]} (data.keep_together).")
     return [first(name) for name in names], list(kinds)
@@ -149,9 +153,7 @@ def _split_off_validation(records: list[R], groups: list[str], config: ImageData
         assume(f"Validating on the last {count} of the {len(records)} slices of the only stack (data.val_fraction).")
         return {"train": records[:-count], "val": records[-count:]}
     draws = list(map(_draw, groups))
-    if len(distinct := sorted(set(draws))) < 2 and not config.group_by:
-        raise InputError("All training images belong together; add others, or set 'data.keep_together=[]'.")
-    if len(distinct) < 2:
+    if len(distinct := sorted(set(draws))) < 2:
         raise InputError(f"data.group_by is {config.group_by!r}, which puts all images in one group; change it.")
     threshold = min(max(config.val_fraction or 0.1, distinct[0]), distinct[-2])  # neither side is empty
     val = [record for record, draw in zip(records, draws, strict=True) if draw <= threshold]

@@ -109,6 +109,7 @@ def test_pages_are_slices_where_the_mask_has_as_many_and_a_stack_stays_on_one_si
     assert (len(train.names), len(val.names), len({name[:2] for name in val.names})) == (16, 8, 1)
     assert val.load(5)["image"].unique().tolist() == [10 * int(val.names[5][1]) + 5]
     assert val.load(5)["mask"].tolist() == np.roll(MASK, 5).tolist()
+    assert len(task.data.scoring_samples("all").names) == 24
     assert len(resolved("segmentation", tmp_path, pages="first").data.scoring_samples("all").names) == 3
     for name in ("images/v1", "images/v2", "masks/v1", "masks/v2"):
         (tmp_path / f"{name}.tif").unlink()
@@ -119,6 +120,23 @@ def test_pages_are_slices_where_the_mask_has_as_many_and_a_stack_stays_on_one_si
     save_tiff(tmp_path / "images/v0.tif", np.stack([MASK] * 7))
     with pytest.raises(InputError, match=r"v0\.tif has 8 pages, and v0\.tif has 7"):
         resolved("segmentation", tmp_path)
+
+
+def test_a_mask_of_several_bands_is_a_stack_or_is_refused(tmp_path):
+    for name in "ab":
+        save_tiff(tmp_path / f"images/{name}.tif", np.stack([MASK + page for page in range(6)]), imagej=True)
+        save_tiff(tmp_path / f"masks/{name}.tif", np.stack([np.roll(MASK, page) for page in range(6)]), imagej=True)
+    sample = resolved("segmentation", tmp_path).data.scoring_samples("val").load(4)
+    assert (sample["image"][0].tolist(), sample["mask"].tolist()) == ((MASK + 4).tolist(), np.roll(MASK, 4).tolist())
+    save_tiff(tmp_path / "masks/a.tif", np.stack([MASK == 1, MASK == 2]).astype(np.uint8), imagej=True)
+    with pytest.raises(InputError, match=r"a\.tif has 2 bands, perhaps one for each class"):
+        resolved("segmentation", tmp_path)
+
+
+def test_one_file_with_a_second_page_is_named_and_changes_no_other(tmp_path, caplog):
+    folder(tmp_path, lambda path: save_tiff(path, np.stack([MASK] * (1 + (path.stem == "a")))))
+    assert first_image(resolved("segmentation", tmp_path))[0].tolist() == MASK.tolist()
+    assert "(data.pages): a.tif" in caplog.text
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -66,7 +66,8 @@ def _pair(images: list[Path], paths: list[Path], contents: dict[Path, _Annotatio
     files = {image: beside[stem] for image in images if (stem := stem_below(image, root)) in beside}
     others = [image for image in images if image not in files], sorted({*paths} - {*files.values()}, key=str)
     for image, path in pair_by_name(*others, root).items():
-        if path.stem == image.stem or path not in contents or contents[path].image_name not in names:
+        named = contents[path].image_name if path in contents else ""
+        if named not in names or (path.stem == image.stem and named.lower().endswith(image.suffix.lower())):
             files[image] = path
     return files
 

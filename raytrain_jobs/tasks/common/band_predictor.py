@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raytrain_jobs.data.bands import as_input, read_input
 from raytrain_jobs.data.images import bands_of, read_header
-from raytrain_jobs.data.tiff import is_tiff
+from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.predictor import ImagePredictor
 from raytrain_jobs.tasks.common.labelled_images import ImageJobT
@@ -40,5 +40,8 @@ class BandPredictor(ImagePredictor[ImageJobT]):
         config = self.job.data
         with suppress(InputError):  # reading it says what is wrong
             if config.reading > 1 and config.pages in ("auto", "slices") and is_tiff(path):
-                return [None] if (pages := read_header(path).pages) == 1 else [*range(pages)]
+                header, takes_one = read_header(path), config.channels == "auto" and len(config.scaling or [0]) == 1
+                as_bands = config.pages == "slices" and takes_one and not tiff_info(path).is_picture
+                count = header.pages if header.pages > 1 or not as_bands else header.bands
+                return [None] if count == 1 else [*range(count)]
         return [None]

@@ -34,6 +34,7 @@ _SIZES_LOOKED_AT = 50
 class LabelledImageData(TaskData[ImageJobT], NamesItsFiles, Generic[ImageJobT, RecordT]):
     """Its records, of the type RecordT, have a `name` and an `image`."""
 
+    choosing_keys = "data.format, data.images and data.labels"
     settled_keys: ClassVar[tuple[str, ...]] = ("data.channels", "data.scaling", "data.pages", "data.keep_together")
 
     @abstractmethod

@@ -67,6 +67,7 @@ def points_from_marks(marks: list[Marks], root: Path, config: CountDataConfig, s
         if has_sides and not (every[:, 2:] == limits).all():  # else they are the image's own
             choices["data.box_origin"] = origin = _origin(every, limits, files, config)
             rows = [of[:, :2] + of[:, 2:] / 2 for of in rows] if origin == "corner" else rows
+            rows = [(of[:, :2] + of[:, 2:]) / 2 for of in rows] if origin == "two_corners" else rows
     splits = Splits()
     for one, of in zip(marks, rows, strict=True):
         record = PointRecord(name_below(one.image, root), one.image, as_points(of[:, :2]), file=one.file)

@@ -44,7 +44,7 @@ def resolve_classes(config: SegDataConfig, layout: MaskLayout, records: list[Mas
         config.mask_values = "alpha"
         assume("The masks have one colour, so what is opaque in them is the foreground (data.mask_values).")
     if config.mask_values == "auto" and layout.encoding == "colours":
-        config.mask_values = _proposed_colours(config, pixels, files)
+        config.mask_values = _proposed_colours(config, layout, records, by_mask)
     if config.mask_values == "auto":
         config.mask_values = _meaning(config, layout, count, values, pixels)
     if config.ignore == "auto":
@@ -52,7 +52,7 @@ def resolve_classes(config: SegDataConfig, layout: MaskLayout, records: list[Mas
     if isinstance(config.mask_values, list) and count not in (None, len(config.mask_values)):
         problem = f"data.mask_values is {config.mask_values}, but there are {count} classes"
         raise InputError(f"{problem}; give a value for each.")
-    if config.mask_values in ("binary", "alpha"):
+    if config.mask_values in ("binary", "nonzero", "alpha"):
         if count not in (None, 2):
             problem = f"data.mask_values is {config.mask_values}, but there are {count} classes"
             raise InputError(f"{problem}; name two in data.classes.")
@@ -139,21 +139,40 @@ def _name_odd_masks(config: SegDataConfig, records: list[MaskRecord], by_mask: P
         problem = "Values other than 0 and 255, of which those below 128 count as background (data.mask_values)"
         warn(problem, greyish if 4 * len(greyish) <= len(records) else having(lambda own: max(own) < 10))
     elif config.mask_values == "index":
-        problem = "Only 0 and 255, which is read as void; if it is their foreground, save them as the others are"
+        problem = "Only 0 and 255, which is read as void (if it is their foreground, set data.mask_values=nonzero)"
         white = having(lambda own: own == {_WHITE}) if config.ignore == _WHITE else []
         if white and len(white) > len(having(lambda own: _WHITE in own)) - len(white):
-            warn(problem + ", or set data.mask_values=binary" * (2 * len(white) > len(records)), white)
+            warn(problem, white)
+        numbered = having(lambda own: own == set(range(1, len(own) + 1)))
+        counts = {max(own) for own in by_mask if own}
+        if len(numbered) == len(having(bool)) and len(counts) > 2 and config.class_names[1] == "class 1":
+            warn(
+                "Each mask counts from 1, as if it numbered objects (data.mask_values=nonzero makes them one class)",
+                [config.root],
+            )
         files = totals(by_mask)[1]
         lone = {value for value in files if files[value] == 1 and 0 < value < len(config.class_names)}
         if len(lone) == 1 and _few(by_mask):
             warn(f"The only mask with the value {min(lone)}, which counts as a class", having(lone.__and__))
 
 
-def _proposed_colours(config: SegDataConfig, pixels: Counter[int], files: Counter[int]) -> list[str]:
-    """Smoothed edges have many rare colours."""
-    share = _LEAST_COLOUR_SHARE * (10 if len(pixels) > _MOST_LISTED_VALUES else 1)
-    is_clean = len(pixels) <= _MOST_LISTED_VALUES // 2
-    colours = sorted(one for one in pixels if pixels[one] >= share * pixels.total() or (is_clean and files[one] > 1))
+def _proposed_colours(
+    config: SegDataConfig, layout: MaskLayout, records: list[MaskRecord], by_mask: Pixels
+) -> list[str]:
+    """Smoothed edges have many colours, and none of those has an inside."""
+    if (first := records[0].mask).suffix.lower() in (".jpg", ".jpeg"):
+        fix = "export the masks as PNG, or for one class on black set data.mask_values=binary"
+        raise InputError(f"{first} is a JPEG, whose compression invents colours; {fix}.")
+
+    def has_an_inside(colour: int) -> bool:
+        record = max(zip(records, by_mask, strict=True), key=lambda pair: pair[1][colour])[0]
+        area = layout.decode(record) == colour
+        return ndimage.binary_erosion(area, np.ones((3, 3))).sum() > 0.05 * area.sum()
+
+    pixels, files = totals(by_mask)
+    least = _LEAST_COLOUR_SHARE * pixels.total()
+    colours = [one for one, count in pixels.most_common(_MOST_LISTED_VALUES + 1) if count >= least or files[one] > 1]
+    colours = sorted(filter(has_an_inside, colours) if len(pixels) > _LEAST_EDGE_GREYS else colours)
     if not 2 <= len(colours) <= _MOST_LISTED_VALUES:
         fix = f"list those of the classes in data.mask_values or {COLOUR_TABLES[0]}, with data.unknown_colors=ignore"
         raise InputError(f"The masks in {config.root} have {len(pixels)} colours; {fix}.")
@@ -227,6 +246,8 @@ def classes_of(values: np.ndarray, config: SegDataConfig, layout: MaskLayout) ->
     count = len(config.class_names)
     if config.mask_values in ("binary", "alpha"):
         classes = np.where(values > _WHITE, STRAY, values > _WHITE // 2)
+    elif config.mask_values == "nonzero":
+        classes = np.where(values < 0, STRAY, values > 0)
     elif isinstance(config.mask_values, list):
         listed = [int(value[1:], 16) if isinstance(value, str) else value for value in config.mask_values]
         rest = IGNORED if config.unknown_colors == "ignore" and config.has_listed_colours else STRAY

@@ -65,10 +65,10 @@ class SegDataConfig(ImageDataSection):
     """Globs from `root` for the masks, such as `**/1st_manual/*`, where the layout does not tell."""
     categories: Annotated[list[Text], Field(min_length=1)] | None = None
     """The labels to draw from files of shapes; by default all."""
-    ignore: int | Auto | None = "auto"
+    ignore: Whole | Annotated[int, Field(lt=0)] | Auto | None = "auto"
     """The mask value that is neither trained on nor scored: 11 in CamVid, and else 255 unless that is a class."""
-    mask_values: Literal["auto", "index", "binary", "alpha"] | _Values | _Colours = "auto"
-    """A mask's value is the class's `index`, `binary` (white from 128) or `alpha`; or each class's value or colour."""
+    mask_values: Literal["auto", "index", "binary", "nonzero", "alpha"] | _Values | _Colours = "auto"
+    """The class's `index`; a foreground that is `binary` (from 128), `nonzero` or `alpha`; or each class's value."""
     unknown_colors: Literal["refuse", "ignore"] = "refuse"
     """For colour masks: what becomes of a colour that the table lacks."""
     augment: SegAugmentConfig = Field(default_factory=SegAugmentConfig)

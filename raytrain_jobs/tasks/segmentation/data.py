@@ -35,13 +35,14 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord]):
     """A sample has an `image`, [C, H, W], and a `mask` of classes, int16 [H, W], with -1 for ignored pixels."""
 
     layout: MaskLayout
+    choosing_keys = "data.format, data.images, data.masks and data.labels"
     settled_keys = ("data.classes", "data.ignore", "data.mask_values", *LabelledImageData.settled_keys)
 
     def read_layout(self) -> MaskLayout:
         return read_masks(self.job, self.root)
 
     def files_of(self, record: MaskRecord) -> list[Path]:
-        return [record.image, record.mask]
+        return [record.image, record.mask, *record.more]
 
     @cached_property
     def _scan(self) -> ScannedMasks:
@@ -80,7 +81,8 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord]):
         if len(trained) < 2 and all(self._scan.values):
             raise InputError(
                 f"Apart from data.ignore ({config.ignore}), the training masks in {config.root} hold the classes "
-                f"[{name_some(sorted(trained))}], and two are needed; check them, data.ignore and data.mask_values."
+                f"[{name_some(sorted(trained))}], and two are needed; check them, data.ignore and data.mask_values "
+                "(nonzero makes all but 0 one class)."
             )
         if not validated and all(self._scan.values):
             raise InputError(f"Every pixel of the val masks is data.ignore ({config.ignore}); check that key.")
@@ -151,7 +153,8 @@ def count_classes(config: SegDataConfig, layout: MaskLayout, records: list[MaskR
 
 def _refuse_jpeg(record: MaskRecord, config: SegDataConfig) -> None:
     if record.mask.suffix.lower() in (".jpg", ".jpeg") and config.mask_values != "binary":
-        raise InputError(f"{record.mask} is a JPEG, whose compression invents labels; export the masks as PNG.")
+        fix = "export the masks as PNG, or for one class set data.mask_values=binary"
+        raise InputError(f"{record.mask} is a JPEG, whose compression invents labels; {fix}.")
 
 
 def augment(sample: Batch, config: SegAugmentConfig) -> Batch:

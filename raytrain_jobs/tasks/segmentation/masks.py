@@ -31,7 +31,10 @@ def read_mask(path: Path, page: int | None = None) -> np.ndarray:
 
 def read_mask_and_palette(path: Path, page: int | None) -> tuple[np.ndarray, bytes]:
     colours = b""
-    if is_tiff(path) and not (info := tiff_info(path)).is_picture and info.dtype != "uint8":
+    info = tiff_info(path) if is_tiff(path) else None
+    if info and page is not None and len(info.pages) == 1:  # a stack that was saved as bands
+        values = read_bands(path)[page]
+    elif info and not info.is_picture and (info.dtype != "uint8" or info.bands == 1):
         values = np.moveaxis(read_bands(path, page or 0)[: info.bands], 0, -1)
     else:
         with _opened_at(path, page) as mask:
@@ -101,13 +104,24 @@ class MaskRecord:
     """The file that holds its labels."""
     page: int | None = None
     """Of both files, for a slice of a stack."""
+    more: tuple[Path, ...] = ()
+    """Further masks, such as one for each object."""
+
+
+def read_joined(record: MaskRecord) -> np.ndarray:
+    values = read_mask(record.mask, record.page)
+    for path in record.more:
+        if (other := read_mask(path, record.page)).shape != values.shape:
+            raise InputError(f"{path} has another size than {record.mask.name}; make them the same size.")
+        values = np.maximum(values, other)
+    return values
 
 
 @dataclass(frozen=True)
 class MaskLayout(Layout[MaskRecord]):
     class_names: list[str] | None = None
     ignore: int | None = 255
-    decode: Callable[[MaskRecord], np.ndarray] = lambda record: read_mask(record.mask, record.page)
+    decode: Callable[[MaskRecord], np.ndarray] = read_joined
     """A record's mask values, [H, W]. It may itself mark pixels as IGNORED."""
     depends_on: object = None
     """What else than the record's files the values follow from."""

@@ -14,7 +14,7 @@ from raytrain_jobs.data.registry import Entry, formats_of, read_data
 from raytrain_jobs.data.scan import image_headers, sample_key, scan
 from raytrain_jobs.data.shapes import ShapeLabels
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
-from raytrain_jobs.data.validation import fault
+from raytrain_jobs.data.validation import checking, fault
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.segmentation import masks
 from raytrain_jobs.tasks.segmentation.class_tables import sampled_colours
@@ -39,6 +39,8 @@ def read_masks(job: SegmentationJob, root: Path) -> MaskLayout:
     layout = found if isinstance(found, MaskLayout) else MaskLayout(found or {})
     if config.reading > 1:
         layout = _in_slices(_with_encoding(layout, config), config)
+    if layout.encoding != "values" and any(one.more for of in layout.splits.values() for one in of):
+        raise InputError("Several masks of an image can be joined only if they are grey; choose one with data.masks.")
     unused = [
         "images",
         "labels",
@@ -61,6 +63,8 @@ def _with_encoding(layout: MaskLayout, config: SegDataConfig) -> MaskLayout:
         return replace(layout, class_names=None, decode=_alpha, depends_on="alpha", encoding="alpha")
     if config.has_listed_colours or (config.mask_values == "auto" and sampled_colours(layout)[1]):
         return replace(layout, class_names=None, decode=_colours, depends_on="colours", encoding="colours")
+    if config.mask_values in ("binary", "nonzero") and sampled_colours(layout)[1]:
+        return replace(layout, decode=_brightest, depends_on="brightest", encoding="colours")
     with suppress(InputError):  # the scan names the file
         # Tools also write a no-data value of 0 by default, which is the background all the same.
         if is_tiff(first := records[0].mask) and 1 < (nodata := tiff_info(first).nodata or 0) < 2**31:
@@ -74,6 +78,12 @@ def _alpha(record: MaskRecord) -> np.ndarray:
 
 def _colours(record: MaskRecord) -> np.ndarray:
     return masks.read_colours(record.mask, record.page)
+
+
+def _brightest(record: MaskRecord) -> np.ndarray:
+    """Red on black is as much a foreground as white."""
+    colours = _colours(record)
+    return np.max([colours >> shift & 255 for shift in (0, 8, 16)], axis=0)
 
 
 def _are_in_alpha(records: list[MaskRecord]) -> bool:
@@ -94,11 +104,14 @@ def _are_in_alpha(records: list[MaskRecord]) -> bool:
 
 def _in_slices(layout: MaskLayout, config: SegDataConfig) -> MaskLayout:
     """A record for each page, where the mask is a stack."""
-    files = [
-        r.mask for records in layout.splits.values() for r in records if r.mask.suffix.lower() in (".tif", ".tiff")
-    ]
-    headers = dict(zip(files, image_headers(config.root, files), strict=True)) if config.pages != "first" else {}
-    if not (pages := {file: header.pages for file, header in headers.items() if header and header.pages > 1}):
+    records = [one for of in layout.splits.values() for one in of if one.mask.suffix.lower() in (".tif", ".tiff")]
+    headers = image_headers(config.root, [one.mask for one in records]) if config.pages != "first" else []
+    pages = {}
+    for record, header in zip(records, headers, strict=False):
+        with checking(record.mask, record.image):
+            if header and (count := header.pages if header.pages > 1 else _bands_as_slices(record, header, config)):
+                pages[record.mask] = count
+    if not pages:
         return layout
     if config.pages == "channels":
         problem = f"data.pages is channels, but the mask {next(iter(pages))} has several pages"
@@ -110,6 +123,17 @@ def _in_slices(layout: MaskLayout, config: SegDataConfig) -> MaskLayout:
 
     splits = {split: [one for record in of for one in slices(record)] for split, of in layout.splits.items()}
     return replace(layout, splits=splits)
+
+
+def _bands_as_slices(record: MaskRecord, mask: Header, config: SegDataConfig) -> int:
+    """Told nothing else, tifffile writes a stack's slices as channels."""
+    if mask.bands == 1 or (mask.bands == 3 and mask.dtype != "uint8") or masks.mode_of(record.mask) != "I":
+        return 0
+    image = read_header(record.image)
+    if (image.bands, image.pages) == (mask.bands, 1) and (mask.bands > 4 or config.pages == "slices"):
+        return mask.bands
+    fix = "save it as one band of class numbers, or if they are slices of the image's, set data.pages=slices"
+    raise InputError(f"{record.mask} has {mask.bands} bands, perhaps one for each class; {fix}.")
 
 
 def mask_values(record: MaskRecord, layout: MaskLayout, config: SegDataConfig, size: tuple[int, ...]) -> np.ndarray:
@@ -143,7 +167,7 @@ class ScannedMasks:
 
 def scan_masks(config: SegDataConfig, layout: MaskLayout, records: list[MaskRecord]) -> ScannedMasks:
     def measure(record: MaskRecord) -> list[Any]:
-        header, is_plain = read_header(record.image), layout.decode is MaskLayout.decode
+        header, is_plain = read_header(record.image), layout.decode is MaskLayout.decode and not record.more
         if record.page is not None and (pages := read_header(record.mask).pages) != header.pages:
             problem = f"{record.mask} has {pages} pages, and {record.image.name} has {header.pages}"
             raise InputError(f"{problem}; give them as many, or set data.pages=first.")
@@ -156,7 +180,9 @@ def scan_masks(config: SegDataConfig, layout: MaskLayout, records: list[MaskReco
         return [counts, colours, zlib.crc32(np.ascontiguousarray(values, np.int32).data), header]
 
     scope = (config.root, layout.format, layout.depends_on, config.exif == "ignore", config.reading)
-    measured = scan("Reading masks", scope, records, measure, lambda one: [one.mask, one.image], lambda one: one.page)
+    measured = scan(
+        "Reading masks", scope, records, measure, lambda one: [one.mask, *one.more, one.image], lambda one: one.page
+    )
     found = [one or [[], [], 0, None] for one in measured]
     _check_palettes(records, [one[1] for one in found])
     headers = {tuple(one[3]): Header(*one[3]) for one in found if one[3]}  # most are the same

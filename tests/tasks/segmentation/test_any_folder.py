@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 import raytrain_jobs
 from raytrain_jobs import InputError
@@ -73,6 +73,8 @@ def keys_in(text):
         ("images/{n}.png", "images/masks/{n}.png"),
         ("images/{n}.png", "masks/{n}/label.png"),
         ("images/{split}/img_{n}.png", "masks/{split}/mask_{n}.png"),
+        ("mri-segmentation/P/{n}.tif", "mri-segmentation/P/{n}_mask.tif"),
+        ("Image_{n}L.jpg", "Image_{n}L_1stHO.png"),
         ("seg data/A/{n}.png", "seg data/B/{n}.png"),
     ],
 )
@@ -92,19 +94,54 @@ def test_a_file_without_a_partner_pairs_with_no_other(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("folder", ["1st_manual", "vessels"])
-def test_fields_of_view_are_not_taken_for_labels(tmp_path, folder):
+def test_fields_of_view_are_not_taken_for_labels(tmp_path, folder, caplog):
     disc = 255 * (np.hypot(*np.mgrid[-12:12, -16:16]) < 12).astype(np.uint8)
     root = lay_out(tmp_path / "data", "{split}/images/{n}_eye.png", f"{{split}}/{folder}/{{n}}_first.png")
     lay_out(root, "{split}/images/{n}_eye.png", "{split}/mask/{n}_eye_mask.gif", lambda n: disc)
     said = " ".join(raytrain_jobs.init("segmentation", root, out=tmp_path / "job.yaml").assumptions)
     assert f"masks: '**/{folder}/**'" in (tmp_path / "job.yaml").read_text()
     assert "as a field of view is" in said
-    assert (
-        masks_of(resolved("segmentation", root))
-        == masks_of(resolved("segmentation", root, format="folders"))
-        == expected()
-    )
+    assert masks_of(resolved("segmentation", root)) == expected()
+    assert masks_of(resolved("segmentation", root, format="folders")) == expected(lambda n: disc // 255)
+    assert "perhaps no labels ('data.masks=" in caplog.text
     assert masks_of(resolved("segmentation", root, **keys_in(said))) == expected(lambda n: disc // 255)
+
+
+@pytest.mark.parametrize(
+    ("image", "first", "second", "data"),
+    [
+        ("a ({n}).png", "a ({n})_mask.png", "a ({n})_mask_1.png", {}),
+        ("x{n}/images/x{n}.png", "x{n}/masks/{n}7f{site}.png", "x{n}/masks/9{n}1{site}.png", {}),
+        ("scans/{n}.png", "masks/left/{n}.png", "masks/right/{n}.png", {"masks": "masks"}),
+    ],
+)
+def test_several_masks_of_an_image_are_joined(tmp_path, image, first, second, data):
+    lay_out(tmp_path, image, first, lambda n: binary(n) * (classes(n) == 1))
+    lay_out(
+        tmp_path, image, second, lambda n: binary(n) * (classes(n) == 2) * (n < 2), count=2 if "_1" in second else 6
+    )
+    both = expected(lambda n: (classes(n) == 1) | (classes(n) == 2) * (n < 2))
+    assert masks_of(resolved("segmentation", tmp_path, **data)) == both
+
+
+def test_masks_are_not_taken_for_images_nor_pictures_for_masks(tmp_path):
+    lay_out(tmp_path, "img/p{n}.png", "masks_machine/p{n}.png")
+    lay_out(tmp_path, "img/p{n}.png", "masks_human/p{n}.png", lambda n: np.hstack([classes(n)] * 2))
+    lay_out(tmp_path / "copy", "img/p{n}.png", "gt/p{n}.tif")
+    assert masks_of(resolved("segmentation", tmp_path, images="copy")) == expected()
+    shutil.rmtree(tmp_path / "copy")
+    assert masks_of(resolved("segmentation", tmp_path)) == expected()
+
+
+def test_a_split_may_be_the_start_of_a_name(tmp_path):
+    for split in ("train", "val", "test"):
+        lay_out(tmp_path / f"{split}crop", split[1] + "{n}.jpg", split[1] + "{n}.png", count=3)
+    splits = resolved("segmentation", tmp_path).data.splits
+    assert {split: records[0].name[:3] for split, records in splits.items()} == {
+        "train": "tra",
+        "val": "val",
+        "test": "tes",
+    }
 
 
 def test_a_second_observer_is_said_with_the_key_that_takes_them(tmp_path, caplog):
@@ -135,7 +172,8 @@ def test_init_and_check_account_for_every_file(tmp_path):
         "Used as train images: 5 .png files in train/images/.",
         "Used as val images: valid/images/0.png.",
         "Used as labels: 5 .png files in train/masks/, classes.txt, valid/masks/0.png.",
-        "Passed over: 5 .exr files in depth/, notes.txt.",
+        "Passed over: 5 .exr files in depth/, notes.txt. To use others, see data.format, data.images, data.masks and "
+        "data.labels.",
     ]
     assert said[-4:] == raytrain_jobs.check(tmp_path / "job.yaml", out=tmp_path / "a.png").assumptions[-4:] == account
 
@@ -167,6 +205,26 @@ def test_one_odd_mask_adds_no_class(tmp_path, step, stray, key):
     )
     with pytest.raises(InputError, match=rf"3\.png has the value {stray}, which is neither one of the 3 .*{key}"):
         resolved("segmentation", tmp_path)
+
+
+def test_numbered_objects_are_said_and_can_be_one_class(tmp_path, caplog):
+    resolved(
+        "segmentation",
+        lay_out(tmp_path, draw=lambda n: (classes(0) == 1) * np.minimum(np.arange(32) + 1, n + 1).astype(np.uint8)),
+    )
+    assert "as if it numbered objects (data.mask_values=nonzero" in caplog.text
+    assert masks_of(resolved("segmentation", tmp_path, mask_values="nonzero")) == expected(lambda n: classes(0) == 1)
+
+
+def test_blended_colours_are_not_proposed_and_red_jpegs_can_be_binary(tmp_path):
+    lay_out(tmp_path / "a", draw=lambda n: Image.fromarray(COLOURS[classes(n)]).filter(ImageFilter.BoxBlur(0.5)))
+    task = resolved("segmentation", tmp_path / "a", unknown_colors="ignore")
+    assert task.job.data.mask_values == ["#000000", "#307020", "#b07020"]
+    lay_out(tmp_path / "b", mask="masks/{n}.jpg", draw=lambda n: np.dstack([binary(n), 0 * binary(n), 0 * binary(n)]))
+    with pytest.raises(InputError, match=r"set data\.mask_values=binary"):
+        resolved("segmentation", tmp_path / "b")
+    found = masks_of(resolved("segmentation", tmp_path / "b", mask_values="binary"))
+    assert (np.array(found[0]) == binary(0) // 255).mean() > 0.95
 
 
 def test_greys_from_resizing_are_no_classes_but_a_grey_ring_is(tmp_path):
@@ -314,14 +372,15 @@ def test_faulty_samples_are_skipped_listed_and_limited(tiny_job, tmp_path):
     root = lay_out(tmp_path / "data", count=30)
     write(root / "images/3.png", (root / "images/3.png").read_bytes()[:200])  # its header is whole
     save_image(root / "masks/7.png", classes(7)[1:])
+    save_image(root / "masks/7_mask.png", classes(7))
     save_image(root / "masks/9.png", classes(9) * 40)
     job = tiny_job("segmentation"), f"data.root={root}", "train.steps=2"
     with pytest.raises(InputError, match=r"7\.png is 32 x 23"):
         raytrain_jobs.train(*job)
     run = raytrain_jobs.train(*job, "data.skip_faulty=true").run
     rows = (run / "skipped.csv").read_text().splitlines()[1:]
-    assert [row.split(",")[0] for row in rows] == ["images/3.png", "images/7.png", "images/9.png"]
-    assert "is 32 x 23" in rows[1]
+    assert [row.split(",")[0] for row in rows] == [f"images/{n}.png" for n in (3, 7, 7, 9)]
+    assert "is 32 x 23" in rows[1] + rows[2]
     assert raytrain_jobs.eval(run, split="all").samples == 27
     assert not raytrain_jobs.check(*job, "data.skip_faulty=true").faults
     write(root / "masks/11.png", "")

@@ -26,6 +26,7 @@ _DOT_WORDS = re.compile(r"dot|point|centroid", re.IGNORECASE)
 _LABEL_WORDS = re.compile(r"label|annot|truth|mask|target|(?<![a-z])gt", re.IGNORECASE)
 _LARGEST_DOT, _MOST_COLOURS = 150, 8
 _USUALLY_COVERED, _MOST_COVERED = 0.05, 0.3
+_MOST_TOUCHING = 3  # dots of one pixel
 _TWO_DOTS = 1.6  # times the usual area
 
 
@@ -103,7 +104,9 @@ def _measure(paths: list[Path], config: CountDataConfig) -> dict[Path, Any]:
     if usual == 1 and config.dots == "auto":
         others = "data.dots=blobs joins those that touch, and data.dots=values takes its value for a number of objects"
         assume(f"Each marked pixel of a dot image is one object, since most stand alone; {others}.")
-        return found | read(larger, "pixels")
+        odd = {path for path in larger if median(area for _, _, area, _ in found[path][1]) > _MOST_TOUCHING}
+        warn("These have larger dots than the rest, and each spot counts once", sorted(odd, key=str))
+        return found | read([path for path in larger if path not in odd], "pixels")
     assume(f"Each spot of a dot image is one object, at its centre; they have about {usual:g} pixels (data.dots).")
     warn("Spots that are much larger than most count once, though they may be dots that touch", larger)
     return found

@@ -77,10 +77,13 @@ def _settle_columns(marks: list[Marks], config: CountDataConfig) -> None:
     if is_counter or (len(rows) >= _LEAST_ROWS and len({x for _, x, *_ in rows}) <= _LEAST_ROWS / 4):
         problem = f"The first column of {marks[0].file} and its like is a class or a row's number, and not x"
         raise InputError(f"{problem}; give each file a header, such as `class x y`.")
-    if rows and config.box_origin == "auto" and all(right > x and bottom > y for _, x, y, right, bottom in rows):
-        assume("The first four numbers are two corners of a box, whose centre counts; else set data.box_origin.")
-        for one in marks:
-            one.rows = [((x + right) / 2, (y + bottom) / 2, 0, 0) for x, y, right, bottom in one.rows]
+    odd = [one.file for one in marks for x, y, right, bottom in one.rows if not (right > x and bottom > y)]
+    if not rows or config.box_origin != "auto" or len(odd) > len(rows) / 10:
+        return
+    assume("The first four numbers are two corners of a box, whose centre counts; else set data.box_origin.")
+    warn("Boxes without a width or a height count at their centre too", list(dict.fromkeys(odd)))
+    for one in marks:
+        one.rows = [((x + right) / 2, (y + bottom) / 2, 0, 0) for x, y, right, bottom in one.rows]
 
 
 def _has_points(path: Path) -> bool:

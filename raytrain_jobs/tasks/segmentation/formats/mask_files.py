@@ -74,7 +74,7 @@ def read_folders(root: Path, config: SegDataConfig) -> MaskLayout | None:
         if config.reading == 1:
             raise
         refusal = error
-    if splits and (config.reading == 1 or not has_better_masks(splits, root)):
+    if splits and (config.reading == 1 or not has_better_masks(splits, root, config.format == "auto")):
         return with_table(MaskLayout(splits), root, config)
     if config.format == "auto" or not (splits or refusal or config.images):  # the formats that come later may fit
         return None
@@ -131,7 +131,7 @@ def pair(image_folder: Path, mask_folder: Path, every_image: bool = True) -> lis
     for name, path in listing.images_by_stem(mask_folder).items():
         owner = name if name in images else _MASK_SUFFIX.sub("", name)
         if masks.setdefault(owner, path) != path:
-            fault(path, f"{masks[owner]} and {path.name} are masks of the same image; keep one.")
+            fault(path, f"{masks[owner]} and {path.name} are masks of the same image; keep one.", masks[owner])
     if not images.keys() & masks.keys():
         raise InputError(f"No image in {image_folder} has a mask in {mask_folder}; give each mask its image's name.")
     return join(images, masks, every_image)

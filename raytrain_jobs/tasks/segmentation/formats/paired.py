@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, islice
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from raytrain_jobs.data import listing
-from raytrain_jobs.data.images import read_bands
+from raytrain_jobs.data.images import read_bands, upright_size
 from raytrain_jobs.data.pairing import pair_by_name
 from raytrain_jobs.data.registry import LATER, data_format
 from raytrain_jobs.data.validation import assume, warn
@@ -62,7 +63,7 @@ class _Set:
             rows, columns = (np.arange(_SIDE) * side // _SIDE for side in bands.shape[1:])
             areas.append(bands[:3, rows[:, None], columns].max(axis=0) > bands[:3].max() / 2)
         overlaps = [(one & other).sum() / max(1, (one | other).sum()) for one, other in combinations(areas, 2)]
-        return len(areas) > 1 and median(overlaps) > 0.9 and median(area.mean() for area in areas) > 0.3
+        return len(areas) > 1 and median(overlaps) > 0.95 and median(area.mean() for area in areas) > 0.5
 
 
 @data_format(
@@ -77,31 +78,67 @@ def read_paired(root: Path, config: SegDataConfig) -> MaskLayout | None:
         return None
     files = listing.find_images(root)
     sets, named = _sets(files, root), _named_masks(files, root)
-    given_images = _given(root, config.images, "data.images")
-    if given_masks := _given(root, config.masks, "data.masks"):
-        candidates = [given_masks]
+    given_images, given_masks = _given(root, config.images, "data.images"), _given(root, config.masks, "data.masks")
+    named = set(given_masks.files) | named if given_masks else named
+    pool = given_images.files if given_images else files
+    pool = [file for file in pool if file not in named] or pool
+    candidates = [given_masks] if given_masks else _mask_candidates(sets, named, set(pool) if given_images else set())
+    rivals, several = list[_Set](), dict[Path, list[Path]]()
+    if found := _first_pairing(candidates, pool, [] if given_images else sets, named, root):
+        images, masks, pairs = found
+        if not given_masks:
+            masks, pairs, rivals = _best_masks(images, masks, pairs, candidates, named, root)
+        several = {image: [mask] for image, mask in pairs.items()}
     else:
-        candidates = _mask_candidates(sets, named, set(given_images.files) if given_images else set())
-    for first in candidates:
-        taken, is_named = set(first.files), set(first.files) <= named or first is given_masks
-        rest = [file for file in (given_images.files if given_images else files) if file not in taken]
-        images, pairs = _images_for(first, rest, [] if given_images else sets, set() if given_images else named, root)
-        if 2 * len(pairs) >= min(len(first.files), len(images.files)) > 0 and (
-            is_named or images.values > first.values
-        ):
-            break
-    else:
+        images, masks = _Set(None, pool), given_masks or _Set(None, sorted(named, key=str))
+    spare = {*masks.files, *(() if given_masks else named)}.difference(
+        *several.values(), *(one.files for one in rivals)
+    )
+    for image, mask in _owners(images.files, sorted(spare, key=str), root):
+        if given_masks or not found or (image in several and several[image][0].parent == mask.parent):
+            several.setdefault(image, []).append(mask)
+    partners = {mask for of in several.values() for mask in of}
+    if not found and 2 * len(partners) <= len(masks.files):
         if given_masks or (given_images and config.format != "auto"):
-            raise _no_pairs(root, (given_masks or _Set(None, sorted(named))).files, given_images, files)
+            raise _no_pairs(root, masks.files, given_images, files)
         return None
-    masks, rivals = first, list[_Set]()
-    if not given_masks:
-        masks, pairs, rivals = _best_masks(images, first, pairs, candidates, named, root)
-    partners = set(pairs.values())
-    warn("Left out, for want of a mask", [file for file in images.files if file not in pairs])
+    if joined := [image.name for image, of in several.items() if len(of) > 1]:
+        assume(f"Several masks of one image are joined, and the higher value wins (data.masks): {name_some(joined)}.")
+    warn("Left out, for want of a mask", [file for file in images.files if file not in several])
     warn("Left out, for want of an image", [file for file in masks.files if file not in partners])
-    layout = MaskLayout(_by_split(pairs, root), format="paired", chosen_masks=masks.glob if rivals else None)
+    layout = MaskLayout(
+        _by_split(several, root), format="paired", chosen_masks=masks.glob if rivals and not joined else None
+    )
     return with_table(layout, root, config, look_deeper=True)
+
+
+def _first_pairing(
+    candidates: list[_Set], pool: list[Path], sets: list[_Set], named: set[Path], root: Path
+) -> tuple[_Set, _Set, _Pairs] | None:
+    """The images from `pool`, their masks, and the pairs."""
+    for masks in candidates:
+        taken = set(masks.files)
+        images, pairs = _images_for(masks, [file for file in pool if file not in taken], sets, root)
+        if not pairs or 2 * len(pairs) < min(len(masks.files), len(images.files)):
+            continue
+        used = {*taken, *images.files, *named}
+        others = _Set(None, [file for file in pool if file not in used])
+        if images.looks_like_masks and 2 * len(others.files) > len(pairs) and not others.looks_like_masks:
+            continue
+        if taken <= named or images.values > masks.values:
+            return images, masks, pairs
+    return None
+
+
+def _owners(images: list[Path], masks: list[Path], root: Path) -> Iterator[tuple[Path, Path]]:
+    """Each mask with the image whose name it starts with, or whose name one of its folders has."""
+    uses = Counter(image.stem for image in images)
+    by_stem = {image.stem: image for image in images if uses[image.stem] == 1}
+    for mask in masks:
+        starts = [mask.stem[: cut.start()] for cut in re.finditer(r"[_. -]|$", mask.stem)]
+        names = [*starts[::-1], *mask.parts[len(root.parts) : -1][::-1]]
+        if image := next((by_stem[name] for name in names if name in by_stem), None):
+            yield image, mask
 
 
 def _given(root: Path, globs: list[str] | None, key: str) -> _Set | None:
@@ -127,11 +164,12 @@ def _sets(files: list[Path], root: Path) -> list[_Set]:
     for file in files:
         folders = [name for name in file.parts[len(root.parts) : -1] if name.lower() not in listing.SPLIT_OF_WORD]
         globs = [f"**/{name}/**" for name in folders] + [f"**/{file.stem}.*"]
-        globs += [f"**/*{end}.*" for end in re.findall(r"[_. -][^\W\d_][^\W_]*$", file.stem)]
+        globs += [f"**/*{end}.*" for end in re.findall(r"[_. -]\d?[^\W\d_][^\W_]*$", file.stem)]
         globs += [f"**/{start}*" for start in re.findall(r"^[^\W\d_]+", file.stem)]
         for glob in dict.fromkeys([*globs, f"**/*{file.suffix.lower()}"]):
             found[glob].append(file)
-    large = [one for one in found.items() if _LEAST_SHARE_OF_A_SET * len(files) <= len(one[1]) < len(files)]
+    least = max(_LEAST_SHARE_OF_A_SET * len(files), 1 if len(files) <= _FILES_LOOKED_AT else 2)
+    large = [one for one in found.items() if least <= len(one[1]) < len(files)]
     distinct = {tuple(members): glob for glob, members in sorted(large, key=lambda one: "/**" not in one[0])[::-1]}
     return sorted((_Set(glob, list(of)) for of, glob in distinct.items()), key=lambda one: (-len(one.files), one.glob))[
         :_MOST_SETS
@@ -143,17 +181,23 @@ def _named_masks(files: list[Path], root: Path) -> set[Path]:
     paths = {file: file.parts[len(root.parts) :] for file in files}
     uses = Counter(part for parts in paths.values() for part in {*parts[:-1], *_MASK_WORDS.findall(parts[-1].lower())})
 
-    def is_mask(parts: tuple[str, ...]) -> bool:
-        if any(uses[word] < 0.9 * len(files) for word in _MASK_WORDS.findall(parts[-1].lower())):
-            return True
-        telling = (
-            one
-            for one in parts[-2::-1]
-            if uses[one] < len(files) and (_MASK_WORDS.search(one) or _IMAGE_WORDS.search(one))
-        )
-        return bool(_MASK_WORDS.search(next(telling, "")))
+    by_name = {
+        file: any(uses[word] < 0.9 * len(files) for word in _MASK_WORDS.findall(parts[-1].lower()))
+        for file, parts in paths.items()
+    }
+    # Nor do the folders around one that holds both named masks and other files.
+    kinds = Counter((file.parent, is_named) for file, is_named in by_name.items())
+    mixed = {
+        folder for folder, _ in kinds if 2 * kinds[folder, True] >= kinds[folder, False] >= kinds[folder, True] / 2
+    }
 
-    return {file for file, parts in paths.items() if is_mask(parts)}
+    def lies_with_masks(parts: tuple[str, ...]) -> bool:
+        worded = (one for one in parts[-2::-1] if _MASK_WORDS.search(one) or _IMAGE_WORDS.search(one))
+        return bool(_MASK_WORDS.search(next((one for one in worded if uses[one] < len(files)), "")))
+
+    return {
+        file for file, parts in paths.items() if by_name[file] or (file.parent not in mixed and lies_with_masks(parts))
+    }
 
 
 def _mask_candidates(sets: list[_Set], named: set[Path], images: set[Path]) -> list[_Set]:
@@ -166,8 +210,8 @@ def _mask_candidates(sets: list[_Set], named: set[Path], images: set[Path]) -> l
     return by_name + sorted(by_looks, key=lambda one: one.values)
 
 
-def _images_for(masks: _Set, rest: list[Path], sets: list[_Set], named: set[Path], root: Path) -> tuple[_Set, _Pairs]:
-    whole = _Set(None, [file for file in rest if file not in named] or rest)
+def _images_for(masks: _Set, rest: list[Path], sets: list[_Set], root: Path) -> tuple[_Set, _Pairs]:
+    whole = _Set(None, rest)
     pairs, members = pair_by_name(whole.files, masks.files, root), set(whole.files)
     if len(pairs) > 0.6 * len(members):
         return whole, pairs
@@ -198,15 +242,30 @@ def _best_masks(
     options = [option for option in options if len(option[1]) >= _LEAST_SHARE_OF_A_RIVAL * len(pairs)]
     if any(one.glob and len(found) >= len(pairs) for one, found in options):  # then no mix of several is needed
         options = [option for option in options if option[0].glob]
-    options.sort(key=lambda o: (o[0].is_field_of_view, -len(o[1]), len(o[0].files), o[0].files[0] not in named))
+
+    def rank(option: tuple[_Set, _Pairs]) -> tuple[object, ...]:
+        one, found = option
+        ties = len(one.files), one.files[0] not in named, len(one.files[0].parts)
+        return not _sizes_fit(found), one.is_field_of_view, -len(found), *ties
+
+    options.sort(key=rank)
     distinct = options[:1]
     for one, found in options[1:]:
         if one.glob and all(set(one.files).isdisjoint(other.files) for other, _ in distinct):
             distinct.append((one, found))
     (masks, pairs), *rivals = distinct
     for rival, found in rivals:
-        _say_choice(masks, rival, len(found) < len(pairs))
+        if _sizes_fit(found):
+            _say_choice(masks, rival, len(found) < len(pairs))
     return masks, pairs, [rival for rival, _ in rivals]
+
+
+def _sizes_fit(pairs: _Pairs) -> bool:
+    for image, mask in islice(pairs.items(), _FILES_LOOKED_AT):
+        with suppress(InputError):
+            if sorted(upright_size(image)) == sorted(upright_size(mask)):
+                return True
+    return False
 
 
 def _say_choice(masks: _Set, rival: _Set, is_smaller: bool) -> None:
@@ -214,23 +273,25 @@ def _say_choice(masks: _Set, rival: _Set, is_smaller: bool) -> None:
     if rival.is_field_of_view and not masks.is_field_of_view:
         reason = "are much the same in every image, as a field of view is"
     said = f"The masks are {masks.glob or 'those named so'}. Those of {rival.glob} {reason}"
-    assume(f"{said}; 'data.masks={rival.glob}' takes them instead.")
+    assume(f"{said}; 'data.masks={rival.glob}' takes them instead, and a list of globs joins them.")
 
 
-def _by_split(pairs: _Pairs, root: Path) -> dict[str, list[MaskRecord]]:
-    """By a word in a folder's name, or in the files' names if all have one."""
-    are_in_names = all(listing.SPLIT_OF_WORD.keys() & re.findall("[a-z]+", image.stem.lower()) for image in pairs)
-    stems, splits = Counter(listing.stem_below(image, root) for image in pairs), defaultdict(list)
-    for image, mask in pairs.items():
-        stem = listing.stem_below(image, root)
-        name = stem if stems[stem] == 1 else stem + image.suffix
-        splits[listing.split_in_path(image if are_in_names else image.parent, root)].append(
-            MaskRecord(name, image, mask)
-        )
+def _by_split(masks: dict[Path, list[Path]], root: Path) -> dict[str, list[MaskRecord]]:
+    """By a word in a folder's name, or else by the start of one in the path, as in `testcrop` or `testA_1.png`."""
+    names = {image: listing.stem_below(image, root) for image in masks}
+    split_of = {image: listing.split_in_path(image.parent, root) for image in masks}
+    if set(split_of.values()) == {"train"}:
+        loose = {image: re.findall("(?<![a-z])(train|val|test)", name.lower()) for image, name in names.items()}
+        if all(loose.values()) and {"train"} < {words[-1] for words in loose.values()}:
+            split_of = {image: words[-1] for image, words in loose.items()}
+    uses, splits = Counter(names.values()), defaultdict(list)
+    for image, (mask, *more) in masks.items():
+        name = names[image] + image.suffix * (uses[names[image]] > 1)
+        splits[split_of[image]].append(MaskRecord(name, image, mask, more=tuple(more)))
     return {split: sorted(records, key=lambda record: record.name) for split, records in splits.items()}
 
 
-def has_better_masks(splits: dict[str, list[MaskRecord]], root: Path) -> bool:
+def has_better_masks(splits: dict[str, list[MaskRecord]], root: Path, may_change: bool) -> bool:
     """For masks that were picked by their folder's name. Of other folders that would do as well, it says so."""
     records = splits.get("train") or next(iter(splits.values()))
     if not records:
@@ -244,7 +305,11 @@ def has_better_masks(splits: dict[str, list[MaskRecord]], root: Path) -> bool:
             found = pair_by_name([record.image for record in records], listing.find_images(folder), root)
             rival = _Set(f"**/{folder.name}/**", list(found.values()))
             if len(found) >= _LEAST_SHARE_OF_A_RIVAL * len(records) and rival.looks_like_masks:
-                if masks.is_field_of_view and not rival.is_field_of_view:
+                if not masks.is_field_of_view or rival.is_field_of_view:
+                    _say_choice(masks, rival, len(found) < len(records))
+                elif may_change:
                     return True
-                _say_choice(masks, rival, len(found) < len(records))
+                else:
+                    doubt = "Much the same in every image, as a field of view is, and perhaps no labels"
+                    warn(f"{doubt} ('data.masks={rival.glob}' takes others)", [own])
     return False
