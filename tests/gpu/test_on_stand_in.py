@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 import trimesh
 from PIL import Image
@@ -30,7 +31,7 @@ from raytrain_jobs.tasks.segmentation.training import SegmentationTraining
 from tests.engine.test_capacity import MIB, hungry
 from tests.gpu.stand_in import gpu, stand_in
 from tests.gpu.stand_in.device import CUDA, TOTAL_BYTES
-from tests.support import TINY_JOBS, assert_same_weights, history, save_image, slow, status, train_until
+from tests.support import TINY_JOBS, assert_same_weights, history, save_image, save_tiff, slow, status, train_until
 from tests.toy import ToyTask
 
 ON_CPU = ("run.gpu=false", "run.cpus=1")
@@ -86,7 +87,11 @@ def whole_life(job, steps, out):
     """Returns the run, its scores, a prediction, and where TF32 was used after training."""
     train_until(steps - 2, job, f"train.steps={steps}")
     run = train(job, f"train.steps={steps}", "run.loader_processes=1")
-    source = input_for(job)
+    if job["name"] == "bands":  # `load` takes one slice
+        first = tifffile.imread(Path(job["data"]["root"], "images/0.tif"))[0]
+        save_tiff(source := out / "slice.tif", first, planarconfig="separate")
+    else:
+        source = input_for(job)
     gpu.reset_counts()
     scores, result = raytrain_jobs.eval(run, "run.cpus=1").metrics, raytrain_jobs.load(run)(source)
     if isinstance(source, dict):

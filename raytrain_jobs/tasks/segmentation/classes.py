@@ -36,7 +36,9 @@ def resolve_classes(config: SegDataConfig, layout: MaskLayout, records: list[Mas
     if config.reading > 1 and layout.encoding == "values":
         _settle_negative_values(config, pixels)
         may_be_binary = config.mask_values == "auto" and count in (None, 2) and config.ignore != _WHITE
-        if may_be_binary and _are_black_and_white(layout, records, by_mask):
+        if may_be_binary and _mix_ones_with_white(records, by_mask):
+            config.mask_values = "nonzero"
+        elif may_be_binary and _are_black_and_white(layout, records, by_mask):
             config.mask_values = "binary"
         odd = set() if count else _odd_values(by_mask, files, (config.ignore, layout.ignore))
         values = [value for value in values if value not in odd]
@@ -90,6 +92,16 @@ def _settle_negative_values(config: SegDataConfig, pixels: Counter[int]) -> None
 def _few(by_mask: Pixels) -> int:
     """So many masks may be odd ones. A small set cannot tell."""
     return max(1, len(by_mask) // 20) if len(by_mask) >= _LEAST_MASKS_TO_TELL else 0
+
+
+def _mix_ones_with_white(records: list[MaskRecord], by_mask: Pixels) -> bool:
+    """Most masks mark their foreground with 255, and the others with 1. Void would also lie beside a 1."""
+    marks = [counts.keys() - {0, IGNORED} for counts in by_mask]
+    ones = [record.mask for record, own in zip(records, marks, strict=True) if own == {1}]
+    if not ones or marks.count({_WHITE}) <= len(ones) or any(own not in (set(), {1}, {_WHITE}) for own in marks):
+        return False
+    warn("Marked with 1 where most masks have 255; both are the foreground (data.mask_values)", ones)
+    return True
 
 
 def _are_black_and_white(layout: MaskLayout, records: list[MaskRecord], by_mask: Pixels) -> bool:

@@ -192,6 +192,12 @@ def test_a_few_stray_values_do_not_make_the_foreground_void(tmp_path, caplog):
     assert "(data.mask_values): 17.png, 5.png." in caplog.text or "(data.mask_values): 5.png, 17.png." in caplog.text
 
 
+def test_a_few_masks_of_ones_among_white_ones_are_foreground_too(tmp_path, caplog):
+    task = resolved("segmentation", lay_out(tmp_path, draw=lambda n: binary(n) // (255 if n == 3 else 1)))
+    assert masks_of(task) == expected(lambda n: binary(n) // 255)
+    assert "both are the foreground (data.mask_values): 3.png" in caplog.text
+
+
 def test_a_few_white_masks_among_numbered_ones_are_named(tmp_path, caplog):
     task = resolved("segmentation", lay_out(tmp_path, draw=lambda n: binary(n) // (1 if n == 3 else 255), count=12))
     assert (task.job.data.mask_values, len(task.job.data.classes)) == ("index", 2)
