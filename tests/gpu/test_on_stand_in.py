@@ -76,8 +76,11 @@ def test_the_stand_in_refuses_what_goes_wrong_on_cuda(on_stand_in, kind):
         on_stand_in(misuse, kind)
 
 
-def input_for(job):
+def input_for(job, out):
     root = Path(job["data"]["root"])
+    if (stack := root / "images/0.tif").exists():  # `load` takes one slice
+        save_tiff(out / "slice.tif", tifffile.imread(stack)[0], planarconfig="separate")
+        return out / "slice.tif"
     if job["task"] != "rendering":
         return next(path for path in sorted(root.rglob("*.*")) if path.suffix in (".png", ".jpg"))
     return {"camera_angle_x": 0.69, "transform_matrix": [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 4], [0, 0, 0, 1]]}
@@ -87,11 +90,7 @@ def whole_life(job, steps, out):
     """Returns the run, its scores, a prediction, and where TF32 was used after training."""
     train_until(steps - 2, job, f"train.steps={steps}")
     run = train(job, f"train.steps={steps}", "run.loader_processes=1")
-    if job["name"] == "bands":  # `load` takes one slice
-        first = tifffile.imread(Path(job["data"]["root"], "images/0.tif"))[0]
-        save_tiff(source := out / "slice.tif", first, planarconfig="separate")
-    else:
-        source = input_for(job)
+    source = input_for(job, out)
     gpu.reset_counts()
     scores, result = raytrain_jobs.eval(run, "run.cpus=1").metrics, raytrain_jobs.load(run)(source)
     if isinstance(source, dict):
@@ -119,7 +118,7 @@ def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, n
     on_cpu = raytrain_jobs.eval(run, *ON_CPU).metrics
     assert scores == pytest.approx(on_cpu, rel=1e-5, abs=1e-7)
     assert status(run)["best"]["metrics"] == pytest.approx(on_cpu, rel=1e-5, abs=1e-7)
-    for key, expected in raytrain_jobs.load(run, *ON_CPU)(input_for(job)).items():
+    for key, expected in raytrain_jobs.load(run, *ON_CPU)(input_for(job, tmp_path)).items():
         assert result[key] == (expected if key == "class" else pytest.approx(expected, rel=1e-4, abs=1e-5))
 
 
@@ -143,7 +142,7 @@ def test_a_mesh_is_that_of_the_cpu(on_stand_in, gpu_job, tmp_path, name, precisi
 @pytest.mark.parametrize(("name", "key"), [("segmentation", "probabilities"), ("counting", "density")])
 def test_an_onnx_graph_gives_the_predictions_of_the_cpu(on_stand_in, gpu_job, tmp_path, name, precision, key):
     onnxruntime, job = pytest.importorskip("onnxruntime"), gpu_job(name, f"train.precision={precision}")
-    run, image = on_stand_in(train, job), np.array(Image.open(input_for(job)))
+    run, image = on_stand_in(train, job), np.array(Image.open(input_for(job, tmp_path)))
     graph = on_stand_in(exported, run, "onnx", tmp_path)
     (found,) = onnxruntime.InferenceSession(graph).run([key], {"image": image[None]})
     np.testing.assert_allclose(found[0], raytrain_jobs.load(run, *ON_CPU)(image)[key], atol=1e-4)
