@@ -22,7 +22,7 @@ def test_the_public_interface_is_all_there():
 
 @pytest.mark.parametrize("case", curves.CASES)
 def test_a_job_learns_what_it_did(case, tiny_data, tmp_path):
-    if curves.CASES[case][0] == "segmentation" and Version(PIL.__version__) < Version("13"):
+    if curves.CASES[case][0] in ("segmentation", "counting") and Version(PIL.__version__) < Version("13"):
         pytest.skip("the curves are from shapes drawn by Pillow 13, and Pillow 11 draws other edges")
     found = curves.learned(curves.train(case, tiny_data, tmp_path))
     expected = json.loads((FIXTURES / "curves.json").read_text())[case]

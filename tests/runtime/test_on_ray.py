@@ -121,7 +121,8 @@ def test_a_fault_of_the_job_is_shown_once_and_frees_the_workers_however_slow_ray
     assert not held()[0]
     said = capsys.readouterr().err
     assert said.count("ZeroDivisionError: the toy task divided by zero") == 1
-    assert "Traceback" not in said
+    # This Ray is the caller's, and may forward its controller's log after the command has ended.
+    assert [line for line in said.splitlines() if "Traceback" in line and "(TrainController" not in line] == []
     assert len((tmp_path / "happened-raise-3").read_text().split()) == 1
     wait_for(lambda: not psutil.pid_exists(int((tmp_path / "happened-hang-3").read_text())), 30)
 
