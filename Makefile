@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # Keeps another version of Ray off the network, where that tool and the right to use it are at hand.
 LOOPBACK := $(if $(filter 0,$(shell id -u)),$(wildcard $(or $(RAYTRAIN_JOBS_SHARED),../shared)/loopback))
 
-.PHONY: install demo test test-slow test-floors test-oldest-ray test-gpu format bench docs
+.PHONY: install demo test test-slow test-long test-floors test-oldest-ray test-gpu format bench docs
 
 install: $(INSTALLED)
 
@@ -28,7 +28,11 @@ test: $(INSTALLED)
 
 # More faults on real Ray, and the benchmarks' own tests.
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not long'
+
+# What does not fit into CI's 40 minutes. Run it after a change to `submit`, the drill or the benchmarks.
+test-long: $(INSTALLED)
+	$(PYTEST) -m long
 
 # All tests but the slow ones, with the lowest version of each dependency. It takes another 7 GB.
 test-floors: .venv-floors/.installed

@@ -35,6 +35,7 @@ def test_peak_memory_is_the_commands_own_and_not_its_parents():
     assert (peak, output) == (pytest.approx(115, abs=15), str(100 * 2**20))
 
 
+@pytest.mark.slow
 def test_the_baselines_get_the_cache_the_fused_optimiser_and_the_precision(tmp_path, monkeypatch):
     job = jobs.segmentation_job(
         Setting(tmp_path, torch.device("cpu"), 1, None, None), {"precision": "bf16", "steps": 7}
@@ -73,6 +74,7 @@ def test_contenders_take_turns_in_alternating_order(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_loop_comparisons_need_no_ray(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['ray'] = None")
     # At their real size the races outlast the time limit on an older CPU.

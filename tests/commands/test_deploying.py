@@ -124,6 +124,7 @@ def test_an_export_that_differs_from_pytorch_is_not_written(tmp_path):
         onnx._check(graph, onnx._export(graph, {}))
 
 
+@pytest.mark.slow
 def test_sigterm_keeps_the_counts_so_far(trained, tmp_path):
     for number in range(6):
         save_image(tmp_path / f"in/{number}.png", np.zeros((32, 32, 3), np.uint8))

@@ -85,6 +85,7 @@ def test_a_containers_small_limits_are_named(tmp_path):
     assert "run.storage" in found["disk"]["fix"]
 
 
+@pytest.mark.slow
 def test_a_job_takes_a_few_steps_and_says_what_fits(tiny_job, tmp_path, monkeypatch):
     job = tiny_job("segmentation")
     job["data"]["augment"]["crop"] = 192  # so that the samples take more than the weights

@@ -12,6 +12,7 @@ from raytrain_jobs.console import status_lines
 from tests.support import history, status, train_until, write
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_is_fetched_and_brought_up_to_date(toy_job, s3_bucket, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = raytrain_jobs.train(toy_job, f"run.storage={s3_bucket.uri}").run

@@ -34,6 +34,7 @@ QUICK = {
         ("rendering", "cesium_man", "zju_mocap"),
     ],
 )
+@pytest.mark.slow
 def test_real_samples_go_through_init_check_and_training(shared, tmp_path, monkeypatch, task, folder, format):
     monkeypatch.chdir(tmp_path)
     written = raytrain_jobs.init(task, shared / "data" / folder)

@@ -165,6 +165,7 @@ def test_a_pretrained_stem_answers_equal_bands_as_it_does_grey(tmp_path, monkeyp
     torch.testing.assert_close(six(grey.expand(1, 6, -1, -1)), rgb(grey.expand(1, 3, -1, -1)), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_predict_load_and_onnx_take_the_files_own_values(trained, tiny_data, tmp_path):
     run, stack = trained("bands"), tiny_data("bands") / "images/0.tif"
     files = raytrain_jobs.predict(run, stack, out=tmp_path / "out", probabilities=True).files

@@ -171,6 +171,7 @@ def broken_augmentation(job):
     return augment
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_loader_process_ends_the_command(tiny_job, tmp_path):
     job = tiny_job("segmentation")
     job["data"]["augment"] = {"factory": f"{HERE}:broken_augmentation"}

@@ -90,6 +90,7 @@ def test_the_times_of_all_starts_add_up(toy_job):
 
 
 @pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.slow
 def test_waiting_for_a_slower_worker_counts_as_gradient_sync(train_on, toy_job, exact):
     seconds = timing(train_on(2, toy_job, f"task={__name__}:SlowRank", "train.steps=4", f"train.exact={exact}"))
     assert seconds["gradient_sync"] > 3 * 0.2 / 2

@@ -199,6 +199,7 @@ def test_the_drill_exits_1_for_unseeded_random_numbers(toy_job, tmp_path, capsys
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_drill_passes_a_task_whose_module_lies_beside_its_job_file(tiny_job, tmp_path):
     shutil.copy(REPOSITORY / "jobs/custom/classify.py", tmp_path / "beside.py")
     (tmp_path / "job.yaml").write_text(dump_yaml(tiny_job("custom") | {"task": "beside:Classify"}))

@@ -128,6 +128,7 @@ def test_gets_the_whole_cluster():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_leak_or_a_hang_fails_only_the_test_that_caused_it(tmp_path):
     tests = write(tmp_path / "test_misbehaving.py", MISBEHAVING_TESTS)
     command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "-rA", tests]

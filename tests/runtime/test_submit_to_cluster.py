@@ -80,6 +80,7 @@ def _token(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_job_in_a_bucket_is_stopped_submitted_again_and_evaluated(
     cluster, s3_bucket, tiny_job, tiny_data, tmp_path, capsys
 ):
@@ -133,6 +134,7 @@ def test_a_job_in_a_bucket_is_stopped_submitted_again_and_evaluated(
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_search_of_a_users_own_task_is_submitted_to_a_bucket(cluster, s3_bucket, tiny_data):
     small = ("model={backbone: test_resnet, pretrained: false}", "data.size=32", "train={steps: 4, batch_size: 8}")
     remote = (f"data.root={s3_bucket.upload(tiny_data('custom'))}", f"run.storage={s3_bucket.uri}")
@@ -201,6 +203,7 @@ def place_of(tmp_path, name):
     return json.loads((tmp_path / f"place-{name}").read_text())
 
 
+@pytest.mark.slow
 def test_jobs_run_on_the_node_asked_for_in_turn_and_can_be_watched_stopped_and_fetched(
     cluster, toy_job, tmp_path, monkeypatch, capsys
 ):
@@ -252,6 +255,7 @@ def test_jobs_run_on_the_node_asked_for_in_turn_and_can_be_watched_stopped_and_f
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_trials_and_predictions_follow_the_placement_keys(cluster, toy_job, tmp_path, trained, tiny_data):
     job = toy_job | {"task": "tests.runtime.placed:Placed", "tune": {"space": {"optimizer.lr": {"grid": [0.01]}}}}
     file = write(tmp_path / "job.yaml", dump_yaml(job))

@@ -75,6 +75,7 @@ def test_a_move_deletes_nothing_unless_all_is_copied(bucket, toy_job, monkeypatc
 
 
 @pytest.mark.parametrize("source", ["", "/weights/last.safetensors"])
+@pytest.mark.slow
 def test_fresh_refuses_to_move_the_weights_that_it_starts_from(store, toy_job, source):
     remote, start = f"run.storage={store.uri}", f"model.init_from={store.at(f'my runs/toy{source}')}"
     raytrain_jobs.train(toy_job, remote)
@@ -136,6 +137,7 @@ def test_a_live_lease_is_refused_and_renewed(bucket, toy_job, monkeypatch):
 
 
 @pytest.mark.parametrize(("age", "take_over"), [(1, True), (59, False), (61, False)])
+@pytest.mark.slow
 def test_a_dead_drivers_lease_is_taken_over_or_expires(bucket, toy_job, age, take_over):
     RunFolder.at(bucket.uri).write_json(".toy.lease", {"holder": "dead", "renewed": time.time() - age})
     assert raytrain_jobs.train(toy_job, f"run.storage={bucket.uri}", take_over=take_over).step == 12
@@ -158,6 +160,7 @@ def test_a_missing_bucket_and_credentials_in_the_uri_are_refused(bucket, toy_job
         raytrain_jobs.train(toy_job, f"run.storage={bucket.uri.replace('//', '//key:secret@')}")
 
 
+@pytest.mark.slow
 def test_a_store_that_is_down_for_a_while_loses_nothing(bucket, toy_job, capsys):
     def take_down():
         bucket.server.is_down, bucket.server.refused = True, 0
@@ -171,6 +174,7 @@ def test_a_store_that_is_down_for_a_while_loses_nothing(bucket, toy_job, capsys)
     torch.testing.assert_close(load(bucket.read("toy/weights/last.safetensors")), weights(unbroken), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_an_upload_that_fails_is_an_error(bucket, monkeypatch):
     folder = RunFolder.at(bucket.uri).with_retries(0)
     monkeypatch.setattr(bucket.server, "is_down", True)

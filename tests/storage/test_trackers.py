@@ -40,6 +40,7 @@ def is_up(url):
         return False
 
 
+@pytest.mark.slow
 def test_mlflow_gets_each_step_once_and_catches_up_after_being_down(toy_job, tmp_path, monkeypatch, capsys):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", url := f"http://127.0.0.1:{port}")

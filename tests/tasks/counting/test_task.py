@@ -26,6 +26,7 @@ def read_rows(path):
 
 
 @pytest.mark.parametrize("override", HEADS)
+@pytest.mark.slow
 def test_each_head_learns_and_logs_its_parts(tiny_job, override):
     result = raytrain_jobs.train(tiny_job("counting"), override, "train.steps=120", "train.validate_every=500")
     assert result.metrics["mae"] < result.metrics["baseline_mae"] / 2
@@ -88,6 +89,7 @@ def test_predict_and_eval_agree_with_the_csv_of_points(tiny_job, tiny_data, tmp_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+@pytest.mark.slow
 def test_a_24_megapixel_image_fits_in_2_gb(tiny_job, tmp_path):
     run = raytrain_jobs.train(tiny_job("counting"), "train.steps=1").run
     Image.new("L", (6000, 4000), 150).save(tmp_path / "=large.jpg")

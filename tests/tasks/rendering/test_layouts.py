@@ -141,6 +141,7 @@ def test_warped_rays_pass_through_the_points_that_they_did_in_the_world(forward_
     )  # half the disparity is twice the depth
 
 
+@pytest.mark.slow
 def test_a_forward_facing_capture_learns_orbits_and_gives_a_mesh_in_the_world(forward_facing, tiny_job, tmp_path):
     result = raytrain_jobs.train(
         tiny_job("rendering"),
