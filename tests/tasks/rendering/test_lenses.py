@@ -111,7 +111,9 @@ def test_every_colmap_model_casts_the_rays_of_its_formula(tmp_path, number):
     pixels_off = 1e-4 if int(cv2.__version__[0]) >= 5 else 1e-2  # OpenCV 4 inverts a strong distortion less closely
     np.testing.assert_allclose(pixels_of_rays(tmp_path, project, focal), CENTRES, atol=pixels_off)
     camera = read(tmp_path)[0].data.records("val")[0].camera
-    np.testing.assert_allclose(camera.project(sum(camera.all_rays()).double().numpy()) + 0.5, CENTRES, atol=1e-3)
+    np.testing.assert_allclose(
+        camera.project(sum(camera.all_rays()).double().numpy()) + 0.5, CENTRES, atol=max(1e-3, pixels_off)
+    )
     write(folder / "cameras.bin", struct.pack(f"<QiiQQ{len(values)}d", 1, 1, number, WIDTH, HEIGHT, *values))
     write(folder / "images.bin", bytes(8))
     assert read_model(folder, ".bin")[0] == read_model(folder, ".txt")[0]
