@@ -155,6 +155,8 @@ def read_colour_table(path: Path, may_have_four_numbers: bool = True) -> dict[Co
 
 def _without_a_fourth_number(lines: list[str], path: Path) -> list[str]:
     """Where the rows have one, it is an opacity after the colour, or the row's number before it."""
+    for at in (at for at, line in enumerate(lines) if re.search(r"\d[.,]\d+E\+\d", line) and line[0] != "#"):
+        raise InputError(f"{path}, line {at + 1}, has a number with an exponent; write it as a whole number.")
     rows = {at: line[:300] for at, line in enumerate(lines) if re.search(_RGB, line[:300]) and not line.startswith("#")}
     found = {at: match for at, row in rows.items() if (match := _FOUR_NUMBERS.search(row))}
     names = {_FOUR_NUMBERS.sub("", rows[at], count=1).strip(",;:| \t") for at in found}

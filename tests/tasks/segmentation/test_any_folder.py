@@ -316,6 +316,11 @@ def test_colours_without_a_table_that_fits_get_one_proposed(tmp_path, table, cap
     assert masks_of(chosen) == expected(lambda n: np.array([1, -1, 0])[classes(n)])
 
 
+def test_a_colour_with_an_exponent_is_refused_and_not_taken_for_a_name(tmp_path):
+    with pytest.raises(InputError, match="line 1, has a number with an exponent"):
+        read_colour_table(write(tmp_path / "table", "Sky,1.28E+02,128,128,255\nRoad,1.28E+02,64,128,255\n"))
+
+
 def test_roboflows_masks_bring_their_classes(tmp_path):
     lay_out(tmp_path, "{split}/a{n}_jpg.rf.0.jpg", "{split}/a{n}_jpg.rf.0_mask.png")
     for split in ("train", "valid"):
