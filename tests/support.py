@@ -28,6 +28,8 @@ from raytrain_jobs.tasks.counting import demo as counting_demo
 from raytrain_jobs.tasks.rendering import demo as rendering_demo
 from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
 from tests.person import write_person
+from tests.tasks.counting import tiny as more_counting
+from tests.tasks.segmentation import tiny as more_segmentation
 
 REPOSITORY = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "raytrain_jobs"]
@@ -90,6 +92,8 @@ TINY_JOBS = {
     "rendering": _rendering_job({"name": "grid", "resolution": 8, "growth": [[4, 12]]}, 0.3),
     "nerf": _rendering_job({"name": "nerf", "width": 24, "depth": 6, "samples": 8, "fine_samples": 8}, 0.005),
     "body": _rendering_job({"name": "neural_body", "skip_empty": True, **_BODY}, 0.01),
+    **more_counting.JOBS,
+    **more_segmentation.JOBS,
 }
 TASKS = ("counting", "rendering", "segmentation")
 
@@ -109,7 +113,9 @@ def _write_stacks(root):
 
 
 def write_tiny_data(name, root):
-    if name == "segmentation":
+    if own := (more_counting.DATA | more_segmentation.DATA).get(name):
+        own(root)
+    elif name == "segmentation":
         segmentation_demo.write_data(root, train_count=24, val_count=3)
     elif name == "bands":
         _write_stacks(root)

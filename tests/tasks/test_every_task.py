@@ -11,6 +11,8 @@ from ray.train.torch import TorchTrainer
 import raytrain_jobs
 from raytrain_jobs.tasks.segmentation.demo import baseline as segmentation_baseline
 from tests.support import REPOSITORY, TASKS, TINY_JOBS, assert_same_weights, history, slow, status, train_until
+from tests.tasks.counting import tiny as more_counting
+from tests.tasks.segmentation import tiny as more_segmentation
 
 LEARNED = {
     "custom": (40, lambda metrics, data: metrics["accuracy"] == 1),
@@ -20,6 +22,8 @@ LEARNED = {
     "rendering": (100, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 8),
     "nerf": (200, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 4),
     "body": (80, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 5),
+    **more_counting.LEARNED,
+    **more_segmentation.LEARNED,
 }
 
 
