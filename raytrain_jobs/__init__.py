@@ -18,10 +18,11 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.trained_models import eval, export, load, predict
     from raytrain_jobs.commands.training import demo, drill, train
     from raytrain_jobs.commands.tune import tune
+    from raytrain_jobs.commands.view import view
 
 __all__ = ["InputError", "RunError", "RunStopped", "__version__", "load"]
 __all__ += ["check", "demo", "drill", "eval", "export", "init", "predict", "report", "runs", "submit", "train", "tune"]
-__all__ += ["doctor", "fetch", "logs", "status", "stop"]
+__all__ += ["doctor", "fetch", "logs", "status", "stop", "view"]
 
 _MODULES = {
     "preparing": ("init", "check"),
@@ -32,6 +33,7 @@ _MODULES = {
     "submit": ("submit",),
     "submitted": ("status", "logs", "stop", "fetch"),
     "tune": ("tune",),
+    "view": ("view",),
 }
 
 

@@ -37,8 +37,9 @@ def _run(arguments: list[str]) -> None:
     if name not in raytrain_jobs.__all__:  # --help or --version
         command(*given, **options)
         return
-    if options.get("orbit") and len(given) > 1 and "=" in given[1] and not Path(given[1]).exists():
-        given.insert(1, None)  # an orbit needs no input, so this is an override
+    is_on_a_path = options.get("orbit") or options.get("fly_through")
+    if is_on_a_path and len(given) > 1 and "=" in given[1] and not Path(given[1]).exists():
+        given.insert(1, None)  # that needs no input, so this is an override
     as_json = options.pop("json", False)
     is_streamed = name == "logs" and options.get("follow") and not as_json  # the log is the result
     with redirect_stdout(sys.stdout if is_streamed else sys.stderr):

@@ -36,7 +36,7 @@ def init(task: str, data: str, /, *overrides: str, out: str = "job.yaml", json: 
 
     Args:
         task: segmentation, counting or rendering.
-        data: The data set's folder or URI.
+        data: The data set's folder or URI; for rendering also a video, or a folder of photographs without poses.
         overrides: Settings for the job, as key=value: data.group_by=prefix.
         out: The job file to write.
     """
@@ -110,7 +110,11 @@ def predict(
     *overrides: str,
     out: str,
     orbit: bool = False,
+    fly_through: bool = False,
+    seconds: float | None = None,
+    width: int | None = None,
     probabilities: bool = False,
+    points: bool = False,
     workers: int = 0,
     weights: Which = "best",
     refuse_code: Refuse = False,
@@ -119,11 +123,15 @@ def predict(
     """Write a run's predictions for new input.
 
     Args:
-        input: An image or a folder of images, as a path or URI; for rendering, a transforms JSON.
+        input: An image or a folder of images, as a path or URI; for rendering, a JSON file of cameras.
         overrides: How inference runs, as key=value: model.window=512.
-        out: The folder to write into.
+        out: The folder to write into; for a video of a rendering run, an .mp4 file.
         orbit: For rendering, write a turntable animation. It needs no input.
+        fly_through: For rendering, write a video along the training cameras.
+        seconds: The length of that video, or of an orbit's.
+        width: Of a video, in pixels; by default as it was trained, or as a camera path says.
         probabilities: For segmentation, also write each class's probabilities.
+        points: For counting, also write where the objects are.
         workers: Spread the images over this many Ray workers; 0 predicts in this process.
     """
 
@@ -142,8 +150,29 @@ def export(
 
     Args:
         overrides: How it is exported, as key=value: model.mesh_voxel=0.01.
-        format: onnx for segmentation and counting, or mesh for rendering.
-        out: A file such as .onnx, .ply, .obj or .glb, or a folder; a person gets a mesh of each frame there.
+        format: onnx for segmentation and counting, or mesh or splats for rendering.
+        out: A file such as .onnx, .ply, .glb or .splat, or a folder; a person gets a mesh of each frame there.
+    """
+
+
+def view(
+    run: Run,
+    /,
+    *overrides: str,
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    no_browser: bool = False,
+    weights: Which = "last",
+    refuse_code: Refuse = False,
+    json: Json = False,
+) -> None:
+    """Show a rendering run in a browser, until Ctrl-C. It follows a run that is still training.
+
+    Args:
+        overrides: How it is drawn, as key=value: run.cpus=1.
+        host: The address to listen on. Whoever reaches it sees the scene.
+        port: The port to listen on, or else the next that is free.
+        no_browser: Only print the address.
     """
 
 
@@ -221,6 +250,6 @@ def report(*runs: str, out: str = "report.html", json: Json = False) -> None:
     """
 
 
-_ON_THIS_MACHINE = (demo, init, check, doctor, train, drill, eval, predict, export, tune)
+_ON_THIS_MACHINE = (demo, init, check, doctor, train, drill, eval, predict, export, view, tune)
 for place, command in enumerate([*_ON_THIS_MACHINE, submit, status, logs, stop, fetch, runs, report]):
     app.command(sort_key=place)(command)  # type: ignore[type-var]

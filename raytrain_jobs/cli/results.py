@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.trained_models import EvalResult, ExportResult, PredictResult
     from raytrain_jobs.commands.training import DemoResult, DrillResult, TrainResult
     from raytrain_jobs.commands.tune import TuneResult
+    from raytrain_jobs.commands.view import ViewResult
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -209,3 +210,7 @@ _describe_predict = _describe_export
 
 def _describe_report(console: Console, result: "ReportResult") -> None:
     console.print(f"Wrote {result.out}")
+
+
+def _describe_view(console: Console, result: "ViewResult") -> None:
+    console.print(f"Showed {result.run} at step {result.step}.")

@@ -24,12 +24,12 @@ from raytrain_jobs.data.inventory import NamesItsFiles, account_for
 from raytrain_jobs.data.validation import Finding, checking, collecting
 from raytrain_jobs.engine.run_setup import check_plan
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
-from raytrain_jobs.engine.task import TaskParts
+from raytrain_jobs.engine.task import PreparesInput, TaskParts
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.outputs import refuse_to_overwrite, signed
 from raytrain_jobs.storage.folder import RunFolder, write_whole
 from raytrain_jobs.storage.lock import writing_storage
-from raytrain_jobs.tasks import build_task
+from raytrain_jobs.tasks import build_task, find_task
 
 _DEFAULTS_LEFT_OUT: dict[str, Any] = {"data.mask_values": "index", "data.scaling": None, "data.keep_together": []}
 _SHEET_SAMPLES, _SHEET_COLUMNS, _CELL_WIDTH = 12, 3, 480
@@ -52,7 +52,7 @@ def init(
 
     Args:
         task: segmentation, counting, rendering, or your own as module:Class.
-        data: The data set's folder or URI.
+        data: The data set's folder or URI; for rendering also a video, or a folder of photographs without poses.
         overrides: `key=value` settings for the job, such as those that a message asks for.
         out: The job file to write. It must not exist.
     """
@@ -60,10 +60,19 @@ def init(
         if path.exists():
             raise InputError(f"{path} exists; choose another --out, or remove it.")
         start = {"name": path.stem.lstrip("."), "task": task, "data": {"root": str(data)}}
-        first, given, suggestions = build_task(read_job(start, overrides)), flatten(read_job({}, overrides)), None
-        set_value(start, "data.root", first.job.data.root)
-        with collecting() as found, checking(first.data.root):
-            suggestions = first.data.suggest()
+        given, suggestions = flatten(read_job({}, overrides)), None
+        for key, value in find_task(read_job(start, overrides)).job_type.preferred_for_new_jobs(given).items():
+            set_value(start, key, value)
+            given.pop(key, None)  # asking for our own choice displaces nothing
+        first = build_task(read_job(start, overrides))
+        with collecting() as found, checking(first.job.data.root):
+            if isinstance(first.data, PreparesInput) and (made := first.data.prepare(path)):
+                overrides = tuple(override for override in overrides if not override.startswith("data.root="))
+                first = build_task(read_job(start, [*overrides, f"data.root={made[0]}"]))
+                found.assumptions += made[1]
+            set_value(start, "data.root", first.job.data.root)
+            with checking(first.data.root):
+                suggestions = first.data.suggest()
         first_look = found  # some choices are not made again once the job file has their keys
         if suggestions is None:
             raise found.as_error()

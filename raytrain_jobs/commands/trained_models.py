@@ -52,7 +52,8 @@ _EVAL_KEYS = (
     "run.loader_processes",
 )
 _WORKER_KEYS = tuple(f"run.{key}" for key in ("address", "queue_timeout", *PLACEMENT_KEYS))
-_USES = {"probabilities": "segmentation runs", "workers": "folders of images", "orbit": "rendering runs"}
+_USES = {"probabilities": "segmentation runs", "workers": "folders of images", "points": "counting runs"}
+_USES |= dict.fromkeys(("orbit", "fly_through", "seconds", "width"), "rendering runs")
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,11 @@ def predict(
     *overrides: str,
     out: str | os.PathLike[str],
     orbit: bool = False,
+    fly_through: bool = False,
+    seconds: float | None = None,
+    width: int | None = None,
     probabilities: bool = False,
+    points: bool = False,
     workers: int = 0,
     weights: str = "best",
     refuse_code: bool = False,
@@ -239,17 +244,21 @@ def predict(
 
     Args:
         run: A run folder, a search's folder or a weights file.
-        source: An image or a folder of images, as a path or URI; for rendering, a transforms JSON.
+        source: An image or a folder of images, as a path or URI; for rendering, a JSON file of cameras.
         overrides: `key=value` changes to how inference runs.
-        out: The folder to write into.
+        out: The folder to write into; for a video of a rendering run, an .mp4 file.
         orbit: For rendering, write a turntable animation.
+        fly_through: For rendering, write a video along the training cameras.
+        seconds: The length of that video, or of an orbit's.
+        width: Of a video, in pixels; by default as it was trained, or as a camera path says.
         probabilities: For segmentation, also write each class's probabilities.
+        points: For counting, also write where the objects are.
         workers: Spread the images over this many Ray workers; 0 predicts in this process.
         weights: best or last.
         refuse_code: Refuse weights whose job names Python code, instead of importing it.
     """
-    if source is None and not orbit:
-        raise InputError("There is nothing to predict; give an input, or --orbit for a rendering run.")
+    if source is None and not (orbit or fly_through):
+        raise InputError("There is nothing to predict; give an input, or --orbit or --fly-through for a rendering run.")
     if workers < 0:
         raise InputError(f"--workers is {workers}; give 0 or more.")
     with progress_console() as console, writing_into(out) as folder:
@@ -260,12 +269,16 @@ def predict(
         path = None if source is None else data_path(source, also_read=job.data.also_read)
         if path and not path.exists():
             raise InputError(f"{path} does not exist; check the path of the input.")
-        for option, given in {"probabilities": probabilities, "workers": workers, "orbit": orbit}.items():
+        more: dict[str, Any] = {"points": points, "fly_through": fly_through, "seconds": seconds, "width": width}
+        for option, given in ({"probabilities": probabilities, "workers": workers, "orbit": orbit} | more).items():
             if given and option not in predictor.options:
-                raise InputError(f"--{option} is for {_USES[option]}, and this is a {job.task} run; leave it out.")
+                problem = f"--{option.replace('_', '-')} is for {_USES[option]}"
+                raise InputError(f"{problem}, and this is a {job.task} run; leave it out.")
         location = str(source if "://" in str(source) else path)
         on_workers = partial(_on_workers, stored, workers, location, probabilities) if workers else None
-        request = PredictRequest(path, folder, orbit, probabilities, on_workers, partial(counted, console=console))
+        request = PredictRequest(
+            path, folder, orbit, probabilities, on_workers, partial(counted, console=console), **more
+        )
         with inferring(here.task), quietly():
             return PredictResult(stored.run.location, folder, *predictor.predict_files(request))
 
@@ -306,8 +319,8 @@ def export(
     Args:
         run: A run folder, a search's folder or a weights file.
         overrides: `key=value` changes to how it is exported.
-        format: onnx for segmentation and counting, or mesh for rendering.
-        out: A file such as .onnx, .ply, .obj or .glb, or a folder; a person gets a mesh of each frame there.
+        format: onnx for segmentation and counting, or mesh or splats for rendering.
+        out: A file such as .onnx, .ply, .glb or .splat, or a folder; a person gets a mesh of each frame there.
         weights: best or last.
         refuse_code: Refuse weights whose job names Python code, instead of importing it.
     """

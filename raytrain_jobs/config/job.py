@@ -405,6 +405,15 @@ class Job(Section):
         """Names of the parameter groups that this job updates."""
         return ("all",)
 
+    def rate_factors(self, share_done: float) -> dict[str, float]:
+        """For groups whose learning rate has a course of its own: a factor on top of the schedule."""
+        return {}
+
+    @classmethod
+    def preferred_for_new_jobs(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """By dotted key: what `init` starts from in place of a default that must stay for released job files."""
+        return {}
+
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """A copy with these dotted keys changed. The values are not checked again."""
         changed = self.model_copy(deep=True)

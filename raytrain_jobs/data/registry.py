@@ -30,6 +30,10 @@ LATER = 1000
 """Each multiple of this in `order` is a round of its own, so that a new format never takes a folder from an older."""
 
 
+class UnknownLayout(InputError):
+    """No format fits a folder."""
+
+
 @dataclass(frozen=True)
 class DataFormat:
     """A reader, with what `data_format` was told about it."""
@@ -155,4 +159,4 @@ def _recognise(formats: dict[str, DataFormat], root: Path, config: Any) -> tuple
         hint += f" If one of its folders ({names}) is the data set, point data.root at that."
     shapes = "".join(f"\n  {format.name}: {format.looks_like}" for format in candidates)
     problem = f"data.root is {root}, which has no layout of data.format {config.format}. It holds {contents}."
-    raise InputError(f"{problem}{hint} A data.factory reads any other. Known:{shapes}")
+    raise UnknownLayout(f"{problem}{hint} A data.factory reads any other. Known:{shapes}")

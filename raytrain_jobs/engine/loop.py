@@ -12,12 +12,12 @@ from raytrain_jobs.engine.callbacks import WINDOW_STEPS, Callback, RunLogger, is
 from raytrain_jobs.engine.evaluation import Validation, checksum, gather_totals, validate
 from raytrain_jobs.engine.kernels import deterministic_kernels, training_kernels
 from raytrain_jobs.engine.loading import TrainingLoader
-from raytrain_jobs.engine.optimizers import learning_rate
+from raytrain_jobs.engine.optimizers import learning_rate, move_rows, set_rate_factors
 from raytrain_jobs.engine.profiling import TimeAccount, Tracer, steps_to_trace
 from raytrain_jobs.engine.run_setup import require_same_samples, settle_hardware, starting_state
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
 from raytrain_jobs.engine.step import Signals, Stepper, start_training_mode
-from raytrain_jobs.engine.task import Batch, TaskParts, with_losses
+from raytrain_jobs.engine.task import Batch, MovedRows, TaskParts, with_losses
 from raytrain_jobs.engine.worker import Worker, torch_threads
 from raytrain_jobs.errors import RunError, name_some
 from raytrain_jobs.events import Notice, Saved, Started
@@ -99,10 +99,12 @@ class _Loop:
         self.worker.mark(f"preparing step {step + 1}")
         before = {parameter: parameter.requires_grad for parameter in model.parameters()}
         seed_generators(self.job.seed, Purpose.ADAPT, step, device=self.worker.device)
-        self.task.training.adapt(model, step)
+        moved = self.task.training.adapt(model, step)
         is_replaced = list(map(id, before)) != list(map(id, model.parameters()))
         if is_replaced or any(parameter.requires_grad != was for parameter, was in before.items()):
             del self.stepper  # its DDP hooks must leave the parameters that stay
+            if isinstance(moved, MovedRows):
+                move_rows(self.state.optimizer, moved)
             self.state.rebuild_optimizer()
             if is_replaced:
                 self.state.restart_average()
@@ -114,6 +116,7 @@ class _Loop:
         self.adapt_model()
         progress, started = self.progress, time.perf_counter()
         lr = learning_rate(self.plan, progress.step)
+        set_rate_factors(self.state.optimizer, self.job.rate_factors(progress.step / self.plan.total_steps))
         # Only here: validation is in full float32, and its images of many sizes would each be timed anew.
         with training_kernels(self.worker.device, self.job.train.exact):
             outcome = self.stepper.take(batches, lr, self.decide() if self.worker.rank == 0 else Signals())

@@ -1,7 +1,7 @@
 """The optimiser, its state by parameter name, and the learning-rate schedule."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from raytrain_jobs.config import job as kinds
 from raytrain_jobs.engine.sampling import Plan
+from raytrain_jobs.engine.task import MovedRows
 from raytrain_jobs.errors import InputError
 
 
@@ -16,7 +17,7 @@ def build_optimizer(config: kinds.OptimizerSection, groups: dict[str, Iterable[n
     """One torch parameter group for each named group that has something to train."""
     trained = {name: [p for p in parameters if p.requires_grad] for name, parameters in groups.items()}
     by_rate = [
-        {"params": parameters, "lr_ratio": config.group_lr.get(name, config.lr) / config.lr}
+        {"params": parameters, "group": name, "lr_ratio": config.group_lr.get(name, config.lr) / config.lr}
         for name, parameters in trained.items()
         if parameters
     ]
@@ -35,7 +36,23 @@ def build_optimizer(config: kinds.OptimizerSection, groups: dict[str, Iterable[n
 
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = lr * group["lr_ratio"]
+        group["lr"] = lr * group["lr_ratio"] * group.get("rate_factor", 1.0)
+
+
+def set_rate_factors(optimizer: Optimizer, factors: Mapping[str, float]) -> None:
+    """See `Job.rate_factors`."""
+    for group in optimizer.param_groups:
+        group["rate_factor"] = factors.get(group["group"], 1.0)
+
+
+def move_rows(optimizer: Optimizer, moved: MovedRows) -> None:
+    """Gives the new parameters the state of the old, row by row. Step counts stay as they are."""
+    for old, new in moved.successors.items():
+        sources = moved.sources.to(new.device)
+        for slot, value in optimizer.state.pop(old, {}).items():
+            if isinstance(value, Tensor) and value.shape == old.shape:
+                value = torch.cat([value, torch.zeros_like(value[:1])])[sources]
+            optimizer.state[new][slot] = value
 
 
 def optimized_parameters(optimizer: Optimizer) -> list[nn.Parameter]:

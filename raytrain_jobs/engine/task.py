@@ -90,6 +90,16 @@ class StepResult:
 
 
 @dataclass(frozen=True)
+class MovedRows:
+    """What `adapt` returns when it has replaced parameters by ones with other rows, for the optimiser to follow."""
+
+    successors: Mapping[Tensor, Tensor]
+    """From each old parameter to the new."""
+    sources: Tensor
+    """For each new row, the old one whose optimiser state it takes; -1 starts anew."""
+
+
+@dataclass(frozen=True)
 class Summary:
     metrics: dict[str, float]
     table: list[dict[str, Any]] = field(default_factory=list)
@@ -178,6 +188,14 @@ class TaskData(ABC, Generic[JobT]):
         return {}
 
 
+class PreparesInput(ABC):
+    """For a `TaskData` whose `init` also takes input that is no data set yet."""
+
+    @abstractmethod
+    def prepare(self, job_file: Path) -> tuple[Path, list[str]] | None:
+        """Makes a data set beside the job file, and returns it with what to tell the user. None if it is one."""
+
+
 class TaskTraining(ABC, Generic[JobT]):
     """A task's training: its model, step and metrics. `model` is whatever `build_model` returns."""
 
@@ -207,12 +225,13 @@ class TaskTraining(ABC, Generic[JobT]):
     def parameter_groups(self, model: Any) -> dict[str, Iterable[nn.Parameter]]:
         return {"all": model.parameters()}
 
-    def adapt(self, model: Any, step: int) -> None:
+    def adapt(self, model: Any, step: int) -> MovedRows | None:
         """May change the model before a step, from its weights and the step alone.
 
         It may freeze or unfreeze parameters.
         If it replaces some, the model's `load_state_dict` must accept their new shapes.
         """
+        return None
 
     @abstractmethod
     def step(self, model: Any, batch: Batch) -> StepResult:

@@ -20,14 +20,14 @@ from raytrain_jobs.storage.folder import csv_bytes, write_whole
 
 log = logging.getLogger(__name__)
 
-_SOFTWARE = "raytrain-jobs"
+SOFTWARE = "raytrain-jobs"
 _TABLE_SECONDS = 30
 
 
 def signed(image: Image.Image, format: str = "PNG", **options: Any) -> bytes:
     signature, content = PngImagePlugin.PngInfo(), io.BytesIO()
-    signature.add_text("Software", _SOFTWARE)
-    image.save(content, format, pnginfo=signature, comment=_SOFTWARE, **options)  # one is for PNG, and one for GIF
+    signature.add_text("Software", SOFTWARE)
+    image.save(content, format, pnginfo=signature, comment=SOFTWARE, **options)  # one is for PNG, and one for GIF
     return content.getvalue()
 
 
@@ -46,9 +46,14 @@ def is_prediction(path: Path) -> bool:
     if path.suffix == ".csv":
         signatures = _signatures_of(path)
         return signatures.exists() and hashlib.sha256(path.read_bytes()).hexdigest() in signatures.read_text()
+    if path.suffix.lower() == ".mp4":
+        import av
+
+        with suppress(av.FFmpegError), av.open(str(path), metadata_errors="replace") as video:
+            return video.metadata.get("comment") == SOFTWARE
     try:
         with Image.open(path) as image:
-            return image.info.get("Software") == _SOFTWARE or image.info.get("comment") == _SOFTWARE.encode()
+            return image.info.get("Software") == SOFTWARE or image.info.get("comment") == SOFTWARE.encode()
     except (OSError, Image.DecompressionBombError):
         return path.stat().st_size == 0
 

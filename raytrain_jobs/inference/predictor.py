@@ -43,13 +43,17 @@ class PredictRequest:
     """With --workers: it maps `ImagePredictor.predict_file` over a cluster."""
     with_progress: Callable[..., Iterable[Any]]
     """Passes on items, showing what is being done, and perhaps their total."""
+    points: bool = False
+    fly_through: bool = False
+    seconds: float | None = None
+    width: int | None = None
 
 
 class Predictor(ABC, Generic[JobT]):
     """It needs neither Ray nor, unless an export says so, the training data."""
 
     options: ClassVar[tuple[str, ...]] = ()
-    """Those of `orbit`, `probabilities` and `workers` that `predict` may be given."""
+    """The options of `predict`, such as `orbit` or `workers`, that it may be given."""
     export_formats: tuple[str, ...] = ()
 
     def __init__(self, task: TaskParts, tensors: dict[str, Tensor]) -> None:
@@ -72,6 +76,16 @@ class Predictor(ABC, Generic[JobT]):
     def export(self, format: str, out: Path) -> Iterable[Path]:
         """`format` is one of `export_formats`. It yields each file once that is written."""
         raise NotImplementedError
+
+
+class HasViewer(ABC):
+    """For a `Predictor` that `view` can show."""
+
+    model: Any
+
+    @abstractmethod
+    def open_viewer(self, host: str, port: int) -> Any:
+        """A running server. It has a `port`, `show(model, status)`, `close()` and `refresh()`, true if it drew."""
 
 
 def restore_model(task: TaskParts, tensors: dict[str, Tensor]) -> nn.Module:

@@ -9,8 +9,8 @@ __all__ = ["train_loop_per_worker"]
 
 TASK = tasks.TaskDefinition(
     RenderingJob,
-    data=f"{__name__}.data:RenderingData",
-    training=f"{__name__}.training:RenderingTraining",
+    data=f"{__name__}.parts:data_for",
+    training=f"{__name__}.parts:training_for",
     predictor=f"{__name__}.predictor:RenderingPredictor",
 )
 

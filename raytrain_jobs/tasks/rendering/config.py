@@ -1,5 +1,6 @@
-"""The job file of a rendering job. A sample is a ray."""
+"""The job file of a rendering job. A sample is a ray, or for splats a view."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -83,7 +84,7 @@ class RenderDataConfig(ReadingSection, DataSection, FactorySection):
         return isinstance(self.skip_faulty, list) and name in self.skip_faulty
 
 
-class _Field(ModelSection):
+class FieldSection(ModelSection):
     chunk: Count = 4096
     """Rays that are rendered at once, outside training."""
     supersampling: Count = 1
@@ -94,7 +95,7 @@ class _Field(ModelSection):
     """The density of an exported surface: 5 for a person, and 30 over the box's longest side for a scene."""
 
 
-class Grid(_Field):
+class Grid(FieldSection):
     name: Literal["grid"]
     resolution: Annotated[int, Field(ge=4)] = 32
     """The grid starts with this number, cubed, of voxels."""
@@ -102,7 +103,7 @@ class Grid(_Field):
     """Pairs [step, resolution]: then the grid is cropped to what is solid, refined, and emptied elsewhere."""
 
 
-class Nerf(_Field, FactorySection):
+class Nerf(FieldSection, FactorySection):
     name: Literal["nerf"]
     width: Annotated[int, Field(ge=2)] = 256
     """Of the hidden layers."""
@@ -119,7 +120,7 @@ class Nerf(_Field, FactorySection):
         return self
 
 
-class NeuralBody(_Field):
+class NeuralBody(FieldSection):
     name: Literal["neural_body"]
     voxel_size: Positive = 0.005
     """Of the finest level, in metres."""
@@ -146,27 +147,83 @@ class NeuralBody(_Field):
         return self
 
 
+class Splats(ModelSection):
+    name: Literal["splats"]
+    budget: Count = 50_000
+    """The most Gaussians. Densification grows their number to this."""
+    sh_degree: Annotated[int, Field(ge=0, le=3)] = 2
+    """Of the spherical harmonics, by which colour depends on the direction of view."""
+    start: Literal["auto", "points", "hull", "random"] = "auto"
+    """Where the first Gaussians are: at the data's 3D points, in the silhouettes' hull, or along the cameras' rays."""
+    densify_every: Count | None = None
+    """Steps between rounds of densification: by default 100, or a sixtieth of a shorter run."""
+    densify_until: Probability = 0.8
+    """The share of the run after which no Gaussian is added or moved onto another."""
+    noise: NonNegative = 5e4
+    """How far faint Gaussians wander at each step, in proportion to their covariance and the means' rate."""
+    means_decay: Positive = 0.02
+    """The means' rate falls smoothly by this factor over the run, on top of the schedule."""
+    dilation: Positive = 0.3
+    """Added to the variance of each Gaussian on the screen, in square pixels. Other programs draw with 0.3."""
+    antialias: bool = False
+    """Lower a Gaussian's opacity by as much as the dilation widens it, for scenes that are seen at other sizes."""
+    exposure: bool = False
+    """Learn a gain and an offset of each training view's colours, for captures with automatic exposure."""
+    random_background: bool = False
+    """Train in front of random colours, so that the Gaussians are opaque just where the images are."""
+    rasterizer: Literal["auto", "numba", "torch", "gsplat"] = "auto"
+    """`auto` is numba on a CPU. On a GPU it is gsplat if that is installed and `train.exact` is off, or else torch."""
+    supersampling: Count = 1
+    """Outside training, pictures are drawn this many times as wide and high, and reduced."""
+    mesh_voxel: Positive | None = None
+    """Spacing of an exported mesh's lattice; by default 1/256 of the scene."""
+
+    @model_validator(mode="after")
+    def _check_densification(self) -> Self:
+        if not self.densify_until:
+            self.refuse_unused("densify_every", because="when model.densify_until is 0")
+        return self
+
+
+_SPLAT_RATES = {"means": 5e-4, "scales": 0.015, "rotations": 0.004, "opacities": 0.05, "colours": 0.01}
+_SPLAT_RATES |= {"harmonics": 0.001, "exposures": 0.002}
+_SPLAT_LOSSES = ("ssim", "opacity", "scale")
+# In these, a job written for a field counts rays, or has the grid's rates or weights.
+_FIELD_KEYS = ("model.", "optimizer.", "loss.distortion", "data.views_per_micro_batch", "data.warp", "train.precision")
+_FIELD_KEYS += ("train.batch_size", "train.micro_batch_size")  # type: ignore[assignment]
+
+
 class RenderLossConfig(FactorySection):
     distortion: NonNegative = 0.0
     """Weight of a regulariser that gathers each ray's weight in one place, against floaters in photographs."""
+    ssim: Probability = 0.2
+    """For splats: the share of 1 - SSIM in the loss. The rest is L1."""
+    opacity: NonNegative = 0.002
+    """For splats: weight of their mean opacity, which fades those that are not needed."""
+    scale: NonNegative = 0.008
+    """For splats: weight of their mean size, as a share of the cameras' distance from the scene."""
 
     @model_validator(mode="after")
     def _check_loss(self) -> Self:
-        self.check_factory()
+        self.check_factory("ssim")
         return self
 
 
 class RenderingJob(Job):
     default_micro_batch_size = 1024
     inference_keys = ("data.root", "model.chunk", "model.supersampling", "model.mesh_voxel", "model.mesh_density")
+    inference_keys += ("model.rasterizer",)  # type: ignore[assignment]
 
     data: RenderDataConfig
-    model: Annotated[Grid | Nerf | NeuralBody, Field(discriminator="name")]
+    model: Annotated[Grid | Nerf | NeuralBody | Splats, Field(discriminator="name")]
     loss: RenderLossConfig = Field(default_factory=RenderLossConfig)
 
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         model = values.get("model")
+        if isinstance(model, dict) and model.get("name") == "splats":
+            train = {"steps": 3000, "steps_per_epoch": 500, "batch_size": 1, "micro_batch_size": 1, "precision": "fp32"}
+            return {"optimizer": {"name": "adam", "eps": 1e-15}, "schedule": {"name": "constant"}, "train": train}
         name = "nerf" if isinstance(model, dict) and model.get("factory") else "grid"
         is_grid = not isinstance(model, dict) or model.get("name", name) == "grid"
         train = {"steps_per_epoch": 500, "batch_size": 4096, "clip_value": 40.0, "precision": "fp32"}
@@ -178,13 +235,37 @@ class RenderingJob(Job):
             recipe = {"optimizer": {"name": "adam", "lr": 5e-4}, "schedule": schedule, "train": train | {"epochs": 400}}
         return recipe | {"model": {"name": name}}
 
+    @classmethod
+    def preferred_for_new_jobs(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        keys = {key.removeprefix("tune.space.") for key in given} - {"model.supersampling", "model.mesh_voxel"}
+        own = {f"model.{key}" for key in Splats.model_fields.keys() - {"name", "init_from"}}
+        own |= {f"loss.{key}" for key in _SPLAT_LOSSES}
+        is_ours = bool(keys & own) or not any(key.startswith(_FIELD_KEYS) for key in keys)
+        return {"model.name": "splats"} if given.get("model.name", "splats" * is_ours) == "splats" else {}
+
+    def rate_factors(self, share_done: float) -> dict[str, float]:
+        """The groups of splats need rates that are far apart. `optimizer.lr` moves them all, as does the batch."""
+        if not isinstance(self.model, Splats):
+            return {}
+        usual = math.sqrt(self.train.batch_size) / type(self.optimizer).model_fields["lr"].default
+        factors = {name: 1.0 if name in self.optimizer.group_lr else usual * lr for name, lr in _SPLAT_RATES.items()}
+        return factors | {"means": factors["means"] * self.model.means_decay**share_done}
+
     def trained_groups(self) -> tuple[str, ...]:
+        if isinstance(self.model, Splats):
+            absent = ["harmonics"] * (not self.model.sh_degree) + ["exposures"] * (not self.model.exposure)
+            return tuple(name for name in _SPLAT_RATES if name not in absent)
         if isinstance(self.model, Nerf):
             return ("coarse", "fine") if self.model.fine_samples else ("coarse",)
         return ("density", "colour") if isinstance(self.model, Grid) else ("codes", "diffusion", "head")
 
     @model_validator(mode="after")
     def _check_rendering(self) -> Self:
+        self.train.refuse_unused("compile", because="on scenes, whose shapes change at every step", section="train.")
+        if isinstance(self.model, Splats):
+            self._check_splats(self.model)
+            return self
+        self.loss.refuse_unused(*_SPLAT_LOSSES, because="unless model.name is splats", section="loss.")
         is_body, rays = isinstance(self.model, NeuralBody), self.micro_batch_size
         views = self.data.views_per_micro_batch or (1 if is_body else largest_divisor(rays, 16))
         if rays % views or (is_body and views > 1):
@@ -195,5 +276,16 @@ class RenderingJob(Job):
             self.data.refuse_unused("box", "near", because="on Neural Body, which follows the body", section="data.")
         if isinstance(self.data.warp, list) and (is_body or "auto" in (self.data.box, self.data.near)):
             raise key_error("data.warp", "is a matrix, which needs a still scene, data.box and data.near; use auto")
-        self.train.refuse_unused("compile", because="on fields, whose shapes change at every step", section="train.")
         return self
+
+    def _check_splats(self, model: Splats) -> None:
+        because = "on splats, which have no rays"
+        self.loss.refuse_unused("distortion", because=because, section="loss.")
+        self.data.refuse_unused("views_per_micro_batch", because=because, section="data.")
+        if isinstance(self.data.warp, list):
+            raise key_error("data.warp", f"is a matrix, but has no effect {because}; remove it")
+        if self.train.precision in ("bf16", "fp16"):
+            raise key_error("train.precision", f"is {self.train.precision}, but splats are drawn in fp32; remove it")
+        self.train.precision = "fp32"
+        if model.rasterizer == "gsplat" and self.train.exact:
+            raise key_error("model.rasterizer", "is gsplat, which adds in no fixed order; with train.exact use auto")

@@ -13,16 +13,21 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torchvision.utils import draw_keypoints
 
+from raytrain_jobs.config.section import seconds
 from raytrain_jobs.config.text_files import read_bytes
 from raytrain_jobs.data.images import upright_size
 from raytrain_jobs.data.inventory import NamesItsFiles
-from raytrain_jobs.data.registry import Entry, read_data
+from raytrain_jobs.data.listing import files_below
+from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.data.registry import Entry, UnknownLayout, read_data
 from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.data.scan import check_pixels, read_each, scan
 from raytrain_jobs.data.skipping import faulty_samples
 from raytrain_jobs.data.validation import assume, checking, current_report, fault, warn
-from raytrain_jobs.engine.task import Batch, Samples, Suggestions, TaskData
+from raytrain_jobs.engine.task import Batch, PreparesInput, Samples, Suggestions, TaskData
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.tasks.rendering.capture.frames import LEAST_IMAGES
+from raytrain_jobs.tasks.rendering.capture.scene_folder import make_scene, photographs_in
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
 from raytrain_jobs.tasks.rendering.device_rays import DeviceRays
 from raytrain_jobs.tasks.rendering.formats.colmap import usual_models
@@ -30,6 +35,7 @@ from raytrain_jobs.tasks.rendering.frames import frame_camera
 from raytrain_jobs.tasks.rendering.lenses import with_true_rays
 from raytrain_jobs.tasks.rendering.masks import in_silhouette, usable_pixels, with_chosen_masks
 from raytrain_jobs.tasks.rendering.pixels import colour_picture, draw_rays, load_picture, whole_view
+from raytrain_jobs.tasks.rendering.recipes import suggest
 from raytrain_jobs.tasks.rendering.scene import resolve_scene
 from raytrain_jobs.tasks.rendering.views import PERSON_KEYS, SceneLayout, View, pick_views, with_validation
 
@@ -37,10 +43,11 @@ _LEAST_SIDE = 11  # SSIM's window
 _LEAST_VERTICES_IN_MASK = 0.5
 _VIEWS_CHECKED_QUICKLY = 16
 _MOST_BLIND = 0.75
+_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 _FORMAT_FILES = {"transforms": "transforms.json", "llff": "poses_bounds.npy"}
 
 
-class RenderingData(TaskData[RenderingJob], NamesItsFiles):
+class RenderingData(TaskData[RenderingJob], NamesItsFiles, PreparesInput):
     """A training sample is N rays of a view: `origins`, `directions` and `colours`, [N, 3]. A scored one is all."""
 
     settled_keys = ("data.colmap_model", "data.exif", "data.origin")
@@ -133,7 +140,27 @@ class RenderingData(TaskData[RenderingJob], NamesItsFiles):
         return draw_keypoints(image, torch.from_numpy(points)[None], colors="red", radius=0)
 
     def suggest(self) -> Suggestions:
-        return suggest(self.layout, self.records("train"))
+        return suggest(self.job, self.layout, self.records("train"))
+
+    def prepare(self, job_file: Path) -> tuple[Path, list[str]] | None:
+        config = self.job.data
+        if config.factory or config.format != "auto":
+            return None
+        source = data_path(config.root, seconds(self.job.run.timeout), config.also_read)
+        if not source.is_file() and not self._is_unposed(source):
+            return None
+        return make_scene(source, job_file, self.job.run.local_cpus)
+
+    def _is_unposed(self, folder: Path) -> bool:
+        if not folder.is_dir():
+            return False
+        try:
+            self.layout  # noqa: B018
+        except UnknownLayout:
+            if len(photographs_in(folder)) < LEAST_IMAGES and (videos := [*files_below(folder, 1, _VIDEO_SUFFIXES)]):
+                raise InputError(f"{folder} has no poses; give one video, such as {videos[0]}, in its place.") from None
+            return len(photographs_in(folder)) >= LEAST_IMAGES
+        return False
 
     @property
     def samples_per_micro_batch(self) -> int:
@@ -247,33 +274,3 @@ def view_checksums(views: list[View], config: RenderDataConfig) -> dict[str, int
 
     files = scan("Reading views", config.root, views, of_files, lambda view: view.files)
     return {view.name: zlib.crc32(of_poses(view).data, start) for view, start in zip(views, files, strict=True)}
-
-
-def suggest(layout: SceneLayout, views: list[View]) -> Suggestions:
-    has_gpu, lens = torch.cuda.is_available(), views[0].camera.lens
-    frames = len({view.pose.frame for view in views if view.pose})
-    scale = 1.0
-    while scale * max(lens.width, lens.height) > (1024 if has_gpu else 512):
-        scale /= 2
-    common: Suggestions = {"data.format": (layout.format, ""), "data.scale": (scale, "resizes images and intrinsics")}
-    if not frames:
-        return common | {
-            "model.name": ("grid", "or nerf"),
-            "loss.distortion": (0.0 if layout.background == "white" else 0.01, "against floaters in photographs"),
-            "train.steps": (3000, ""),
-            "train.batch_size": (4096, "rays, over all workers"),
-        }
-    common |= {"data.val_frame_step": (max(1, frames // 4), ""), "model.name": ("neural_body", "")}
-    if has_gpu:
-        return common | {"train.epochs": (400, "of 500 steps")}
-    return common | {
-        "model.voxel_size": (0.01, "a size for CPUs; jobs/rendering/zju-mocap.yaml has the full one"),
-        "model.widths": ([16, 16, 32, 32], ""),
-        "model.layers": ([0, 1, 1, 1], ""),
-        "model.head_width": (64, ""),
-        "model.skip_empty": (True, ""),
-        "optimizer.lr": (0.005, ""),
-        "schedule.name": ("cosine", ""),
-        "train.steps": (3000, ""),
-        "train.batch_size": (1536, "rays, over all workers"),
-    }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from raytrain_jobs.engine.transfers import to_device
 from raytrain_jobs.models.backbones import own_module
 from raytrain_jobs.tasks.rendering.cameras import Camera, rays_to_ndc
-from raytrain_jobs.tasks.rendering.config import Grid, NeuralBody, RenderingJob
+from raytrain_jobs.tasks.rendering.config import FieldSection, Grid, Nerf, NeuralBody, RenderingJob
 from raytrain_jobs.tasks.rendering.fields.base import RadianceField
 from raytrain_jobs.tasks.rendering.fields.body import NeuralBodyField
 from raytrain_jobs.tasks.rendering.fields.grid import VoxelGrid
@@ -31,7 +31,7 @@ class Renderer(nn.Module):
     def __init__(self, job: RenderingJob, views: list[View], depth: float | None = None) -> None:
         """Without views, the sizes that depend on them come with the weights that are loaded next."""
         super().__init__()
-        self.background, self._chunk = background_value(job.data), job.model.chunk
+        self.background, self._chunk = background_value(job.data), cast(FieldSection, job.model).chunk
         self._supersampling = job.model.supersampling
         poses = list({view.pose.frame: view.pose for view in views if view.pose}.values())
         self.field = _build_field(job, poses)
@@ -80,4 +80,4 @@ def _build_field(job: RenderingJob, poses: list[Pose]) -> RadianceField:
     box, near = torch.from_numpy(corners).float(), cast(float, job.data.near)
     if isinstance(job.model, Grid):
         return VoxelGrid(job.model, box, near)
-    return NerfField(job.model, box, near, partial(own_module, job) if job.model.factory else None)
+    return NerfField(cast(Nerf, job.model), box, near, partial(own_module, job) if job.model.factory else None)

@@ -27,6 +27,8 @@ class Picture:
     """bool [H * W]: what is not masked out of a scene, or the pixels whose rays hit a person's box."""
     pools: list[Tensor | None]
     """Lists of pixels to train on: a person's silhouette, if it shows, and then all usable ones. None is all."""
+    alpha: Tensor | None = None
+    """uint8 [H * W], if it was asked for: the image's opacity, or a person's silhouette."""
 
     @property
     def pool_sizes(self) -> list[int]:
@@ -46,7 +48,7 @@ def _read_rgba(view: View) -> np.ndarray:
     return stored
 
 
-def load_picture(view: View, config: RenderDataConfig) -> Picture:
+def load_picture(view: View, config: RenderDataConfig, with_alpha: bool = False) -> Picture:
     camera, background = scaled_camera(view, config), 255 * background_value(config)
     size = (camera.lens.width, camera.lens.height)
     stored = _read_rgba(view)
@@ -54,6 +56,10 @@ def load_picture(view: View, config: RenderDataConfig) -> Picture:
     flattened = background + (stored[..., :3] - background) * stored[..., 3:] / 255
     resized = cv2.resize(flattened, size, interpolation=cv2.INTER_AREA)
     colours = torch.from_numpy(resized).round().to(torch.uint8).view(-1, 3)
+    alpha = None
+    if with_alpha:
+        opacity = cv2.resize(np.ascontiguousarray(stored[..., 3]), size, interpolation=cv2.INTER_AREA)
+        alpha = torch.from_numpy(opacity).round().to(torch.uint8).flatten()
 
     def at_scale(marked: np.ndarray) -> Tensor:
         return torch.from_numpy(cv2.resize(marked, size, interpolation=cv2.INTER_NEAREST_EXACT)).bool().flatten()
@@ -61,7 +67,7 @@ def load_picture(view: View, config: RenderDataConfig) -> Picture:
     if view.pose is None or view.mask is None:
         marked, scored = usable_pixels(view, config.reading), torch.ones(len(colours), dtype=torch.bool)
         if marked is None and not camera.lens.blind_share:
-            return Picture(camera, colours, scored, [None])
+            return Picture(camera, colours, scored, [None], alpha)
         scored = scored if marked is None else at_scale(marked)
         if camera.lens.blind_share:
             scored &= torch.from_numpy(pixels_with_rays(camera.lens))
@@ -71,13 +77,14 @@ def load_picture(view: View, config: RenderDataConfig) -> Picture:
         near, far = intersect_box(*camera.all_rays(), view.pose.box)
         scored, silhouette = near < far, at_scale(marked)
         colours[~silhouette] = int(background)
+        alpha = None if alpha is None else alpha * silhouette
         band = np.ones((max(1, config.boundary_band),) * 2, np.uint8)
         usable = scored & ~at_scale(cv2.dilate(marked, band) - cv2.erode(marked, band))
         pools = [usable & silhouette, usable]
     if not pools[-1].any():
         why = "the body is out of sight; check the units" if view.pose else "its masks hide it all; remove them"
         raise InputError(f"{view.image} has no usable pixel: {why}.")
-    return Picture(camera, colours, scored, [pool.nonzero()[:, 0].int() for pool in pools if pool.any()])
+    return Picture(camera, colours, scored, [pool.nonzero()[:, 0].int() for pool in pools if pool.any()], alpha)
 
 
 def draw_places(pool_sizes: list[int], ray_count: int, config: RenderDataConfig) -> list[Tensor]:

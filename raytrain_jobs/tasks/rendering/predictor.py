@@ -1,19 +1,33 @@
-"""Rendering's predictor: the views of a camera file, an orbit, and meshes."""
+"""Rendering's predictor: the views of a camera file, videos, exports and the viewer."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
+import numpy as np
 from torch import Tensor
 
+from raytrain_jobs.config.text_files import read_json
 from raytrain_jobs.data.images import to_pillow
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.outputs import refuse_to_overwrite, signed
-from raytrain_jobs.inference.predictor import Predictor, PredictRequest
+from raytrain_jobs.inference.predictor import HasViewer, Predictor, PredictRequest
+from raytrain_jobs.inference.video import mp4_bytes
 from raytrain_jobs.storage.folder import write_whole
+from raytrain_jobs.tasks.rendering.camera_paths import (
+    FRAME_RATE,
+    MOST_SECONDS,
+    MOST_SIDE,
+    NORMALISATION_FILE,
+    Film,
+    is_camera_path,
+    read_camera_path,
+    through,
+)
 from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
 from raytrain_jobs.tasks.rendering.data import RenderingData
@@ -22,16 +36,18 @@ from raytrain_jobs.tasks.rendering.frames import Frame, frame_camera, frame_name
 from raytrain_jobs.tasks.rendering.lenses import with_true_rays
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.pixels import colour_picture, depth_picture
-from raytrain_jobs.tasks.rendering.views import Pose, in_field_coordinates
+from raytrain_jobs.tasks.rendering.views import Pose, in_field_coordinates, scaled_camera
 
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
+_ORBIT_SECONDS = 6
+Shot = tuple[Camera, Pose | None]
 
 
-class RenderingPredictor(Predictor[RenderingJob]):
+class RenderingPredictor(Predictor[RenderingJob], HasViewer):
     """Its input is a camera. A result has an `image`, uint8 [H, W, 3], and a `depth` and an `opacity`, [H, W]."""
 
-    options = ("orbit",)
+    options = ("orbit", "fly_through", "seconds", "width")
 
     def __init__(self, task: TaskParts, tensors: dict[str, Tensor]) -> None:
         super().__init__(task, tensors)
@@ -47,15 +63,88 @@ class RenderingPredictor(Predictor[RenderingJob]):
         return {"image": image, "depth": maps["depth_map"].view(size), "opacity": maps["acc_map"].view(size)}
 
     def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
-        views = render_cameras(self.model, self.job.data, request.source, request.out) if request.source else ()
-        written = chain(views, render_orbit(self.model, request.out) if request.orbit else ())
-        return list(dict.fromkeys(request.with_progress(written, "Rendering"))), []
+        source, out, model, config = request.source, request.out, self.model, self.job.data
+        is_file, is_path = out.suffix.lower() == ".mp4" and not out.is_dir(), bool(source and is_camera_path(source))
+        films = self._films(request, is_file, is_path)
+        files = [out] if is_file else [out / f"{name}.mp4" for name in films]
+        refuse_to_overwrite(files)
+        views = render_cameras(model, config, source, out) if source and not (is_file or is_path) else ()
+        stills = chain(views, render_orbit(model, out) if request.orbit and not is_file else ())
+        written = list(dict.fromkeys(request.with_progress(stills, "Rendering")))
+        for path, (shots, rate) in zip(files, films.values(), strict=True):
+            frames = (_frame(model, *shot, request.width) for shot in request.with_progress(shots, "Rendering"))
+            write_whole(path, mp4_bytes(frames, rate))
+        return written + files, []
+
+    def _films(self, request: PredictRequest, is_file: bool, is_path: bool) -> dict[str, tuple[list[Shot], float]]:
+        """The shots and the frame rate of each video that is asked for, by name."""
+        source, seconds, rig, config = request.source, request.seconds, self.model.rig, self.job.data
+        _check_video_options(request, is_file, is_path)
+        films = {}
+        if source and is_path:
+            film = read_camera_path(
+                source, self._nerfstudio_file() if source.with_name(NORMALISATION_FILE).exists() else {}
+            )
+            films[source.stem] = film._replace(cameras=[in_field_coordinates(one, config) for one in film.cameras])
+        elif source and is_file:
+            return {source.stem: (read_shots(self.model, config, source)[1], FRAME_RATE)}
+        if request.orbit and is_file:
+            films["orbit"] = Film(list(rig.orbit(math.ceil(FRAME_RATE * (seconds or _ORBIT_SECONDS)))))
+        if request.fly_through:
+            cameras = self.training_cameras()
+            count = math.ceil(FRAME_RATE * (seconds or min(max(len(cameras) / 6, _ORBIT_SECONDS), 30)))
+            films["fly-through"] = Film(through(cameras, next(rig.orbit(1)).lens, count))
+        return {name: (_in_time(self.model, film.cameras), film.rate) for name, film in films.items()}
+
+    def _nerfstudio_file(self) -> Frame:
+        """The top of the data's transforms.json, which says how its poses were turned from COLMAP's."""
+        if self.job.data.format not in ("auto", "transforms") or self.job.data.factory:
+            return {}
+        layout = cast(RenderingData, self.task.data).layout
+        return read_json(layout.sources[0]) if layout.format == "transforms" else {}
+
+    def training_cameras(self) -> list[Camera]:
+        """Weights from before release 0.4 do not have them, so they come from the data."""
+        if not len(self.model.rig.cameras):
+            views = cast(RenderingData, self.task.data).records("train")
+            self.model.rig.list_cameras([scaled_camera(view, self.job.data) for view in views])
+        return self.model.rig.training_cameras()
+
+    def open_viewer(self, host: str, port: int) -> Any:
+        from raytrain_jobs.tasks.rendering.viewer import Viewer
+
+        return Viewer(self.model, self.training_cameras(), self.job.data.first_frame, host, port)
 
     def export(self, format: str, out: Path) -> Iterator[Path]:
         return export(format, self.model, self.job, cast(RenderingData, self.task.data), out)
 
 
-def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> tuple[Camera, Pose | None]:
+def _check_video_options(request: PredictRequest, is_file: bool, is_path: bool) -> None:
+    is_timed = request.fly_through or (request.orbit and is_file)
+    if is_file and bool(request.source) + request.orbit + request.fly_through > 1:
+        raise InputError("--out is one video; give only one of an input, --orbit and --fly-through.")
+    if request.seconds is not None and not is_timed:
+        raise InputError("--seconds is for --fly-through, and for --orbit with --out NAME.mp4; leave it out.")
+    if request.width is not None and not (is_file or is_path or is_timed):
+        raise InputError("--width is for videos; leave it out, or give --out NAME.mp4.")
+    for name, most in (("seconds", MOST_SECONDS), ("width", MOST_SIDE)):
+        if (value := getattr(request, name)) is not None and not 0 < value <= most:
+            raise InputError(f"--{name} is {value}; give more than 0, and at most {most}.")
+
+
+def _in_time(model: Renderer, cameras: list[Camera]) -> list[Shot]:
+    """A person moves through all frames on the way."""
+    poses = model.rig.poses()
+    return [(camera, poses[number * len(poses) // len(cameras)]) for number, camera in enumerate(cameras)]
+
+
+def _frame(model: Renderer, camera: Camera, pose: Pose | None, width: int | None) -> np.ndarray:
+    lens = camera.lens.scaled(width / camera.lens.width) if width else camera.lens
+    maps = model.render_view(replace(camera, lens=lens), pose)
+    return colour_picture(maps["rgb_map"], lens.width).permute(1, 2, 0).cpu().numpy()
+
+
+def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> Shot:
     """An entry of a camera file may say which `frame` of a person it shows; by default the first."""
     poses, first = model.rig.poses(), config.first_frame
     moment = int(frame.get("frame", first)) - first if poses[0] else 0
@@ -67,13 +156,18 @@ def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> tuple[Ca
     return _at_size(camera, *model.rig.size), poses[moment]
 
 
-def render_cameras(model: Renderer, config: RenderDataConfig, source: Path, out: Path) -> Iterator[Path]:
+def read_shots(model: Renderer, config: RenderDataConfig, source: Path) -> tuple[list[Frame], list[Shot]]:
     if source.is_dir():
         raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")
     frames, shots = read_frames(source, config)[1], []
     for number, frame in enumerate(frames):
         with reading_frame(source, number):
             shots.append(shot_of(model, config, frame))
+    return frames, shots
+
+
+def render_cameras(model: Renderer, config: RenderDataConfig, source: Path, out: Path) -> Iterator[Path]:
+    frames, shots = read_shots(model, config, source)
     names = _output_names(frames)
     refuse_to_overwrite(folder / f"{name}.png" for name in names for folder in (out, out / "depth"))
     for name, (camera, pose) in zip(names, shots, strict=True):
@@ -98,12 +192,10 @@ def _output_names(frames: list[Frame]) -> list[str]:
 
 
 def render_orbit(model: Renderer, out: Path) -> Iterator[Path]:
-    """A person moves through all frames during the turn."""
-    poses = model.rig.poses()
-    count, path, pictures = max(_ORBIT_VIEWS, len(poses)), out / "orbit.gif", []
+    count, path, pictures = max(_ORBIT_VIEWS, len(model.rig.bodies)), out / "orbit.gif", []
     refuse_to_overwrite([path])
-    for number, camera in enumerate(model.rig.orbit(count)):
-        maps = model.render_view(camera, poses[number * len(poses) // count])
+    for camera, pose in _in_time(model, list(model.rig.orbit(count))):
+        maps = model.render_view(camera, pose)
         pictures.append(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width)))
         yield path
     film = {"save_all": True, "append_images": pictures[1:], "duration": _ORBIT_FRAME_MILLISECONDS, "loop": 0}

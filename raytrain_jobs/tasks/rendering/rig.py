@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -26,12 +27,37 @@ class Rig(nn.Module):
     """The angle around the focus that the cameras cover."""
     bodies: Tensor
     """For each frame of a person: three rows of rotation, one of translation, and the vertices."""
+    cameras: Tensor
+    """For each training camera: its rotation, its translation, and a pinhole's width, height, fx, fy, cx and cy."""
 
     def __init__(self) -> None:
         super().__init__()
         for name, shape in (("optics", (3,)), ("axes", (4, 3)), ("sweep", ()), ("bodies", (0, 4, 3))):
             self.register_buffer(name, torch.zeros(shape))
+        self.register_buffer("cameras", torch.zeros(0, 18))
+        self.register_load_state_dict_pre_hook(_allow_no_cameras)
         self.register_load_state_dict_pre_hook(take_stored_shapes)
+
+    def training_cameras(self) -> list[Camera]:
+        """As pinholes, in the order of their views. There are none in weights from before release 0.4."""
+        return [
+            Camera(Lens(round(row[12]), round(row[13]), *row[14:]), np.reshape(row[:9], (3, 3)), np.array(row[9:12]))
+            for row in self.cameras.tolist()
+        ]
+
+    def list_cameras(self, cameras: list[Camera]) -> None:
+        optics = attrgetter("width", "height", "fx", "fy", "cx", "cy")
+        rows = [[*camera.rotation.flat, *camera.translation, *optics(camera.lens)] for camera in cameras]
+        # The cameras of a person come again in every frame.
+        self.cameras = torch.tensor([*dict.fromkeys(map(tuple, rows))] if len(self.bodies) else rows).to(self.optics)
+
+    @property
+    def focus(self) -> np.ndarray:
+        return self.axes[0].cpu().double().numpy()
+
+    @property
+    def up(self) -> np.ndarray:
+        return _unit(np.cross(*self.axes[2:].cpu().double().numpy() + 1e-9 * np.eye(3)[:2]))
 
     def poses(self) -> list[Pose | None]:
         """Of each frame. A still scene has one moment."""
@@ -41,6 +67,7 @@ class Rig(nn.Module):
         """Cameras that face one way look at no one point, so the scene's `depth` gives the focus."""
         if poses:
             self.bodies = torch.stack([torch.cat([p.rotation, p.translation[None], p.vertices]) for p in poses])
+        self.list_cameras(cameras)
         focus = np.mean([c.origin + depth * c.rotation[2] for c in cameras], axis=0) if depth else focus_of(cameras)[0]
         up = _unit(-np.mean([camera.rotation[1] for camera in cameras], axis=0) - 1e-3 * cameras[0].rotation[1])
         offsets = np.array([camera.origin for camera in cameras]) - focus
@@ -76,6 +103,10 @@ class Rig(nn.Module):
             right = _unit(np.cross(forward, up))
             rotation = np.array([right, np.cross(forward, right), forward])
             yield Camera(lens, rotation, -rotation @ origin)
+
+
+def _allow_no_cameras(rig: Rig, state: dict[str, Tensor], prefix: str, *unused: object) -> None:
+    state.setdefault(f"{prefix}cameras", rig.cameras[:0])
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:

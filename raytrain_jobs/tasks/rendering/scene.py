@@ -9,7 +9,7 @@ import torch
 from raytrain_jobs.data.validation import assume, fault, warn
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import Camera, face_forward, fit_ndc, focus_of, from_convention
-from raytrain_jobs.tasks.rendering.config import NeuralBody, PoseConvention, RenderDataConfig, RenderingJob
+from raytrain_jobs.tasks.rendering.config import NeuralBody, PoseConvention, RenderDataConfig, RenderingJob, Splats
 from raytrain_jobs.tasks.rendering.views import SceneLayout, in_field_coordinates, pick_views
 from raytrain_jobs.tasks.rendering.volume import intersect_box
 
@@ -47,6 +47,9 @@ def resolve_scene(job: RenderingJob, layout: SceneLayout) -> None:
     if not poses:
         _check_convention(cameras, layout, config)
         _settle_origin(cameras, config)
+    if isinstance(job.model, Splats):  # they need no box, and go anywhere
+        config.warp = None
+        return
     cameras = [in_field_coordinates(camera, config) for camera in cameras]
     if config.warp == "auto":
         config.warp = None

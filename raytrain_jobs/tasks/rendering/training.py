@@ -31,12 +31,44 @@ _NO_BETTER_THAN_BLANK = (
 )
 
 
-class RenderingTraining(TaskTraining[RenderingJob]):
-    """A step's output is maps by ray: `rgb_map`, [N, 3], and `acc_map`, `depth_map` and `disp_map`, [N]."""
+class ViewTraining(TaskTraining[RenderingJob]):
+    """The scores of rendered views. Those are maps by pixel: `rgb_map`, [N, 3], and `acc_map` and `depth_map`, [N]."""
 
     data: RenderingData
     headline = Headline("psnr", higher_is_better=True)
     pictures_every_scored_sample = True
+
+    def require_same_origin(self, changed: set[str]) -> None:
+        if "data.origin" in changed and isinstance(origin := self.job.data.origin, list):
+            raise InputError(f"data.origin is {origin}, and model.init_from has another; set it to that one, or null.")
+
+    def tally(self, output: dict[str, Tensor], batch: Batch) -> Totals:
+        lens = batch["meta"]["camera"].lens
+        maps = (output["rgb_map"].clamp(0, 1).double(), batch["colours"].double(), batch["scored"])
+        images = (values.cpu().unflatten(0, (lens.height, lens.width)).numpy() for values in maps)
+        score = person_scores if batch["meta"]["pose"] else scene_scores
+        scores = score(*images, background_value(self.job.data)) | {"views": 1.0}  # type: ignore[call-arg]
+        return {name: torch.tensor(value, dtype=torch.float64) for name, value in scores.items()}
+
+    def summarise(self, totals: Totals) -> Summary:
+        if "views" not in totals:
+            return Summary({"psnr": psnr(float(totals["ray_squares"] / totals["ray_values"]))})
+        means = {name: float(total / totals["views"]) for name, total in totals.items() if name != "views"}
+        # In a photograph, one flat colour already beats the background.
+        learned = means["psnr"] > max(means["blank_psnr"], means.pop("flat_psnr")) + 1
+        rendered = {"image": "rendered", "psnr": means["psnr"], "ssim": means["ssim"]}
+        table = [rendered, {"image": "blank", "psnr": means["blank_psnr"]}]
+        return Summary(means, table, None if learned else _NO_BETTER_THAN_BLANK)
+
+    def preview(self, output: dict[str, Tensor], batch: Batch) -> Tensor:
+        """The truth, the render and its depth, side by side."""
+        lens = batch["meta"]["camera"].lens
+        colours = [colour_picture(values, lens.width) for values in (batch["colours"], output["rgb_map"])]
+        return torch.cat([*colours, depth_picture(output, lens)], dim=2)
+
+
+class RenderingTraining(ViewTraining):
+    """Of a field. A step's output is maps by ray."""
 
     def build_model(self, first_start: bool) -> nn.Module:
         if not first_start:
@@ -45,8 +77,7 @@ class RenderingTraining(TaskTraining[RenderingJob]):
         return Renderer(self.job, self.data.records("train"), depths[1] if depths else None)
 
     def transferable(self, model: Renderer, tensors: dict[str, Tensor], changed: set[str]) -> dict[str, Tensor]:
-        if "data.origin" in changed and isinstance(origin := self.job.data.origin, list):
-            raise InputError(f"data.origin is {origin}, and model.init_from has another; set it to that one, or null.")
+        self.require_same_origin(changed)
         field = {name.removeprefix("field."): tensor for name, tensor in tensors.items() if name.startswith("field.")}
         if isinstance(self.job.model, Grid) and field.keys() == model.field.state_dict().keys():
             model.field.load_state_dict(field)  # which takes the size that it has grown to
@@ -76,31 +107,10 @@ class RenderingTraining(TaskTraining[RenderingJob]):
         return StepResult(maps, *image_loss([maps["rgb_map"][scored]], batch["colours"][scored], self.own_loss))
 
     def tally(self, output: dict[str, Tensor], batch: Batch) -> Totals:
-        if "scored" not in batch:  # training rays
-            squares = (output["rgb_map"] - batch["colours"]).square()
-            return {"ray_squares": squares.sum().double(), "ray_values": squares.new_full((), squares.numel()).double()}
-        lens = batch["meta"]["camera"].lens
-        maps = (output["rgb_map"].clamp(0, 1).double(), batch["colours"].double(), batch["scored"])
-        images = (values.cpu().unflatten(0, (lens.height, lens.width)).numpy() for values in maps)
-        score = person_scores if batch["meta"]["pose"] else scene_scores
-        scores = score(*images, background_value(self.job.data)) | {"views": 1.0}  # type: ignore[call-arg]
-        return {name: torch.tensor(value, dtype=torch.float64) for name, value in scores.items()}
-
-    def summarise(self, totals: Totals) -> Summary:
-        if "views" not in totals:
-            return Summary({"psnr": psnr(float(totals["ray_squares"] / totals["ray_values"]))})
-        means = {name: float(total / totals["views"]) for name, total in totals.items() if name != "views"}
-        # In a photograph, one flat colour already beats the background.
-        learned = means["psnr"] > max(means["blank_psnr"], means.pop("flat_psnr")) + 1
-        rendered = {"image": "rendered", "psnr": means["psnr"], "ssim": means["ssim"]}
-        table = [rendered, {"image": "blank", "psnr": means["blank_psnr"]}]
-        return Summary(means, table, None if learned else _NO_BETTER_THAN_BLANK)
-
-    def preview(self, output: dict[str, Tensor], batch: Batch) -> Tensor:
-        """The truth, the render and its depth, side by side."""
-        lens = batch["meta"]["camera"].lens
-        colours = [colour_picture(values, lens.width) for values in (batch["colours"], output["rgb_map"])]
-        return torch.cat([*colours, depth_picture(output, lens)], dim=2)
+        if "scored" in batch:
+            return super().tally(output, batch)
+        squares = (output["rgb_map"] - batch["colours"]).square()
+        return {"ray_squares": squares.sum().double(), "ray_values": squares.new_full((), squares.numel()).double()}
 
 
 def image_loss(passes: list[Tensor], truth: Tensor, own: Callable[..., Any] | None) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,11 +1,11 @@
 """Views: the cameras, images and poses that every rendering format is read into."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,6 +91,13 @@ class View:
         return [self.image, *self.masks]
 
 
+class PointCloud(NamedTuple):
+    positions: np.ndarray
+    """[N, 3]"""
+    colours: np.ndarray
+    """[N, 3], up to 255."""
+
+
 @dataclass(frozen=True)
 class SceneLayout:
     splits: dict[str, list[View]]
@@ -106,6 +113,8 @@ class SceneLayout:
     """The files that were read beside those of the views, with the poses' first."""
     choices: Mapping[str, str] = field(default_factory=dict)
     """The keys of `data` that the reader settled."""
+    points: Callable[[], PointCloud] | None = None
+    """Reads the 3D points that came with the poses."""
 
     @property
     def has_matrices(self) -> bool:

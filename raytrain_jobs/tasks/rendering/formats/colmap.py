@@ -23,7 +23,7 @@ from raytrain_jobs.tasks.rendering.config import RenderDataConfig
 from raytrain_jobs.tasks.rendering.lenses import Lens, with_true_rays
 from raytrain_jobs.tasks.rendering.photographs import choose_exif, lens_for, warn_of_unposed
 from raytrain_jobs.tasks.rendering.projections import COEFFICIENTS
-from raytrain_jobs.tasks.rendering.views import SceneLayout, View, with_validation
+from raytrain_jobs.tasks.rendering.views import PointCloud, SceneLayout, View, with_validation
 
 # In the order of their numbers in binary files. None is fx, fy, cx, cy and all of the model's coefficients.
 _MODELS = {
@@ -74,7 +74,7 @@ def read_colmap(root: Path, config: RenderDataConfig) -> SceneLayout | None:
     if (chosen := _choose_model(root, config)) is None:
         return None
     found, choices = chosen
-    lenses, shots, points = read_model(found.parent, found.suffix)
+    lenses, shots, cloud = read_model(found.parent, found.suffix)
     folder, views = image_folder(root, found), []
     images = {shot.name: folder / shot.name.replace("\\", "/") for shot in shots}
     missing = {image for image in images.values() if not image.is_file()}
@@ -90,8 +90,9 @@ def read_colmap(root: Path, config: RenderDataConfig) -> SceneLayout | None:
     warn(f"The COLMAP model lists {len(missing)} images that are missing", sorted(missing, key=str))
     warn_of_unposed(find_images(folder), images.values(), _name(found, root))
     sources = [file for name in ("images", "cameras", "points3D") if (file := found.with_stem(name)).is_file()]
-    splits, points = with_validation({"train": views}, config), points[:: 1 + len(points) // _MOST_POINTS]
-    layout = SceneLayout(splits, folder=root, sources=sources, choices=choices | {"exif": exif})
+    splits, points = with_validation({"train": views}, config), cloud.positions
+    points = points[:: 1 + len(points) // _MOST_POINTS]
+    layout = SceneLayout(splits, folder=root, sources=sources, choices=choices | {"exif": exif}, points=lambda: cloud)
     depths = [seen for view in views if len(seen := _depths_in_sight(view.camera, points)) >= 10]
     if not depths:
         return layout
@@ -160,14 +161,15 @@ def _parse(path: Path, binary: Callable[[Any], Any], text: Callable[[list[str]],
         return [binary(file) for _ in range(file.take("Q")[0])]
 
 
-def read_model(folder: Path, suffix: str) -> tuple[dict[int, Lens], list[Shot], np.ndarray]:
+def read_model(folder: Path, suffix: str) -> tuple[dict[int, Lens], list[Shot], PointCloud]:
     lenses = dict(_parse(folder / f"cameras{suffix}", _binary_camera, _text_cameras))
     shots = _parse(folder / f"images{suffix}", _binary_shot, _text_shots)
     for shot in (shot for shot in shots if shot.camera_id not in lenses):
         raise InputError(f"{folder} gives {shot.name} the camera {shot.camera_id}, which it lacks; export it again.")
     path = folder / f"points3D{suffix}"
-    points = np.array(_parse(path, _binary_point, _text_points) if path.is_file() else [], np.float64).reshape(-1, 3)
-    return lenses, shots, points[np.isfinite(points).all(axis=1)]
+    points = np.array(_parse(path, _binary_point, _text_points) if path.is_file() else [], np.float64).reshape(-1, 6)
+    points = points[np.isfinite(points).all(axis=1)]
+    return lenses, shots, PointCloud(points[:, :3], points[:, 3:].clip(0, 255))
 
 
 def _lens(model: str, width: int, height: int, values: Any) -> Lens:
@@ -220,9 +222,9 @@ def _binary_shot(file: _Binary) -> Shot:
 
 
 def _binary_point(file: _Binary) -> tuple[float, ...]:
-    position = file.take("8x3d11x")
+    position_and_colour = file.take("8x3d3B8x")
     file.skip_list(8)
-    return position
+    return position_and_colour
 
 
 def _text_cameras(lines: list[str]) -> Iterator[tuple[int, Lens]]:
@@ -243,8 +245,9 @@ def _text_shots(lines: list[str]) -> Iterator[Shot]:
 
 
 def _text_points(lines: list[str]) -> Iterator[tuple[float, ...]]:
-    for _, x, y, z, *_ in (line.split(maxsplit=4) for line in lines if line):
-        yield float(x), float(y), float(z)
+    """Converters that have no colours leave them out."""
+    for _, x, y, z, *rest in (line.split(maxsplit=7) for line in lines if line):
+        yield tuple(map(float, (x, y, z, *(rest[:3] if len(rest) >= 3 else [128] * 3))))
 
 
 def image_folder(root: Path, cameras: Path) -> Path:

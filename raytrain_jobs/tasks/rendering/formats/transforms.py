@@ -1,14 +1,18 @@
 """The transforms JSON of Blender scenes, instant-ngp and nerfstudio."""
 
+import io
 import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+import trimesh
 
+from raytrain_jobs.config.text_files import read_bytes
 from raytrain_jobs.data.images import upright_size
 from raytrain_jobs.data.listing import SPLIT_SPELLINGS, entries
 from raytrain_jobs.data.registry import data_format
@@ -25,7 +29,7 @@ from raytrain_jobs.tasks.rendering.frames import (
 )
 from raytrain_jobs.tasks.rendering.photographs import choose_exif, lens_for, warn_of_unposed
 from raytrain_jobs.tasks.rendering.projections import COEFFICIENTS, GENERAL_MODEL
-from raytrain_jobs.tasks.rendering.views import SceneLayout, View, with_validation
+from raytrain_jobs.tasks.rendering.views import PointCloud, SceneLayout, View, with_validation
 
 _KEYS = ("exif", "masks", "poses")
 _LEFT_OUT_SUFFIXES = ("", ".png", ".PNG", ".jpg", ".JPG", ".jpeg")
@@ -36,9 +40,8 @@ _FILE_FIELDS = {*_BOX_FIELDS, "n_frames", "sharpness_discard_threshold", "enable
 _VIEW_FIELDS = {*CAMERA_FIELDS, "white_transparent", "black_transparent", "fisheye_crop_radius"}
 _IDLE_FIELDS = {"sharpness", "rotation", "colmap_im_id", "fovx", "fovy"}
 _UNUSED_FIELDS = {
-    "training takes no depths or points": (
-        "depth_path depth_file_path integer_depth_scale enable_depth_loading ply_file_path"
-    ),
+    "training takes no depths": "depth_path depth_file_path integer_depth_scale enable_depth_loading",
+    "only splats start from points": "ply_file_path",
     "outputs are in the coordinates of the poses": (
         "applied_transform applied_scale orientation_override up render_aabb render_aabb_to_local"
     ),
@@ -106,7 +109,20 @@ def _read_files(paths: dict[str, Path], config: RenderDataConfig) -> tuple[Scene
     warn_of_unposed(beside, known, name_some([path.name for path in paths.values()]))
     background = "white" if first.top.get("white_transparent") else "black"
     found = SceneLayout(splits, background, _stated_box(first), folder=first.path.parent, sources=[*paths.values()])
-    return replace(found, choices={"exif": exif}), first
+    cloud = first.top.get("ply_file_path")
+    points = cache(partial(_read_points, _listed(first.path, str(cloud)))) if cloud else None
+    return replace(found, choices={"exif": exif}, points=points), first
+
+
+def _read_points(path: Path) -> PointCloud:
+    """nerfstudio writes them in the coordinates of the poses."""
+    faults = (OSError, ValueError, LookupError, TypeError, AttributeError)
+    with explained(faults, f"Cannot read the points in {path}", "restore the file, or set model.start=random"):
+        cloud = cast(Any, trimesh.load(io.BytesIO(read_bytes(path)), "ply", process=False))
+        positions, colours = np.array(cloud.vertices), np.array(cloud.visual.vertex_colors)
+    colours = colours[:, :3] if len(colours) == len(positions) else np.full(positions.shape, 128)
+    is_finite = np.isfinite(positions).all(axis=1)
+    return PointCloud(positions[is_finite], colours[is_finite])
 
 
 def _stated_size(frame: Frame) -> tuple[float, float] | None:

@@ -1,0 +1,1 @@
+"""From a video, or photographs without poses, to a COLMAP folder."""

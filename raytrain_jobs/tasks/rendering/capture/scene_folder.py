@@ -1,0 +1,111 @@
+"""The COLMAP folder that `init` keeps beside a job. It appears whole or not at all, and is made once."""
+
+import json
+import logging
+import subprocess
+import sys
+import tempfile
+import zlib
+from importlib.util import find_spec
+from pathlib import Path
+
+from raytrain_jobs.config.text_files import read_json
+from raytrain_jobs.data.listing import child, files_below, find_images, name_below
+from raytrain_jobs.errors import InputError, RunError, name_some
+from raytrain_jobs.tasks.rendering.capture.frames import LEAST_IMAGES, LONGEST_SIDE, copy_photographs, write_frames
+
+log = logging.getLogger(__name__)
+
+_RECORD = "source.json"
+_ENOUGH = 0.8
+_ADVICE = (
+    "Walk slowly around the subject instead of turning on the spot, so that neighbouring images share two thirds of "
+    "their view; use good light, and keep still, textured surroundings in the picture"
+)
+
+
+def photographs_in(folder: Path) -> list[Path]:
+    """Beside an images/ folder, other pictures are likely masks or reduced copies."""
+    inner = child(folder, "images")
+    return find_images(inner if inner and inner.is_dir() else folder)
+
+
+def make_scene(source: Path, job_file: Path, threads: int) -> tuple[Path, list[str]]:
+    """`source` is a video or a folder of photographs. Also returns what to tell the user."""
+    scene = job_file.with_name(f"{job_file.stem.lstrip('.')}-scene")
+    if "://" not in str(source) and scene.resolve().is_relative_to(source.resolve()):
+        raise InputError(f"The poses are kept beside the job, which is inside {source}; give an --out outside that.")
+    files = [source] if source.is_file() else photographs_in(source)
+    checksum = zlib.crc32(repr([(path.name, _checksum(path)) for path in files]).encode())
+    if scene.exists():
+        record = read_json(scene / _RECORD) if (scene / _RECORD).is_file() else None
+        if not isinstance(record, dict) or record.get("checksum") != checksum:
+            raise InputError(f"{scene} exists, and is not made from {source}; choose another --out, or remove it.")
+        return scene, [*map(str, record.get("notes", [])), f"The poses in {scene.name} were solved before."]
+    if find_spec("pycolmap") is None:
+        raise InputError(
+            f"{source} has no poses, and solving them needs pycolmap; install this package's [poses] extra."
+        )
+    scene.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".poses-", dir=scene.parent) as staging:
+        (images := Path(staging, "scene", "images")).mkdir(parents=True)
+        if source.is_file():
+            notes, is_one_lens = write_frames(source, images), True
+        else:
+            notes, is_one_lens = _passed_over(source, files), copy_photographs(files, source, images)
+        total = len([*images.iterdir()])
+        placed, points, error = _solve(images.parent, [source.is_file(), is_one_lens, threads])
+        if placed < LEAST_IMAGES:
+            raise InputError(f"COLMAP placed {placed} of the {total} images of {source}. {_ADVICE}.")
+        found = (
+            f"COLMAP placed {placed} of {total} images, with {points:,} points and a mean error of {error:.2f} pixels"
+        )
+        notes.append(f"{found}. They are in {scene.name}, upright and at most {LONGEST_SIDE} pixels long.")
+        if placed < _ENOUGH * total:
+            notes.append(f"That is few, so parts of the scene will be missing. Capture it again: {_ADVICE}.")
+        (images.parent / _RECORD).write_text(json.dumps({"name": source.name, "checksum": checksum, "notes": notes}))
+        images.parent.rename(scene)
+    return scene, notes
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _passed_over(source: Path, photographs: list[Path]) -> list[str]:
+    others = sorted(name_below(path, source) for path in set(files_below(source)).difference(photographs))
+    fix = " Export HEIC and raw photographs as JPEG to have them used."
+    return [f"Passed over in {source.name}, which has no poses that can be read: {name_some(others)}.{fix}"] * bool(
+        others
+    )
+
+
+def _solve(folder: Path, settings: list[int]) -> tuple[int, int, float]:
+    """The images that were placed, the points, and their mean error."""
+    program = [
+        sys.executable,
+        "-P",
+        str(Path(__file__).with_name("colmap_process.py")),
+        str(folder),
+        json.dumps(settings),
+    ]
+    (scratch := folder / "scratch").mkdir()
+    log_file = folder / "colmap.log"
+    with log_file.open("wb") as errors, subprocess.Popen(program, stdout=subprocess.PIPE, stderr=errors) as process:
+        try:
+            for line in (line for line in process.stdout or () if line.startswith(b'["')):
+                doing, *progress = json.loads(line)
+                log.debug("%s", doing, extra={"progress": progress})
+            process.wait()
+        finally:
+            process.kill()
+    if process.returncode:
+        last_words = " ".join(log_file.read_text(errors="replace").splitlines()[-3:])
+        raise RunError(f"COLMAP ended with the status {process.returncode}: {last_words}")
+    placed, points, error = read_json(scratch / "figures.json")
+    scratch.rename(folder.with_name("scratch"))
+    return placed, points, error

@@ -1,0 +1,1 @@
+"""Gaussian splatting: the model, its training and its three rasterisers."""

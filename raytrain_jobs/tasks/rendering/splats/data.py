@@ -1,0 +1,37 @@
+"""The data of a splat job, where a training sample is a whole view."""
+
+from raytrain_jobs.data.sample_cache import SampleCache
+from raytrain_jobs.engine.task import Batch, Samples
+from raytrain_jobs.tasks.rendering.config import RenderingJob
+from raytrain_jobs.tasks.rendering.data import RenderingData
+from raytrain_jobs.tasks.rendering.pixels import load_picture
+from raytrain_jobs.tasks.rendering.splats.start import choose_start
+
+
+class SplatData(RenderingData):
+    """A training batch has `views`, each with `colours`, uint8 [H * W, 3], and perhaps `usable` and `alpha`."""
+
+    def resolved_job(self) -> RenderingJob:
+        job = super().resolved_job()
+        return job.with_values({"model.start": choose_start(job, self.layout)})
+
+    @property
+    def samples_per_micro_batch(self) -> int:
+        return self.job.micro_batch_size
+
+    def training_samples(self) -> Samples:
+        views, with_alpha = self.records("train"), getattr(self.job.model, "random_background", False)
+        pictures = SampleCache(lambda n: load_picture(views[n], self.job.data, with_alpha), self.job.run.cache_mb)
+
+        def load(index: int) -> Batch:
+            picture = pictures(index)
+            # A person is scored inside a box, but the background around that must be learned too.
+            is_masked = picture.pools[-1] is not None and views[index].pose is None
+            maps = {"colours": picture.colours, "usable": picture.scored if is_masked else None, "alpha": picture.alpha}
+            return maps | {"meta": {"camera": picture.camera, "index": index, "view": views[index].name}}
+
+        return Samples([view.name for view in views], load, cache=pictures)
+
+    def collate(self, samples: list[Batch]) -> Batch:
+        """Views may differ in size."""
+        return super().collate(samples) if "scored" in samples[0] else {"views": samples}
