@@ -17,7 +17,7 @@ from raytrain_jobs.console.text import number
 from raytrain_jobs.errors import InputError, RunStopped, explained
 from raytrain_jobs.inference.predictor import HasViewer
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.records import best_run, read_status
+from raytrain_jobs.storage.records import read_status
 from raytrain_jobs.storage.weights import read_weights, weights_file
 
 log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ def view(
         raise InputError("view needs viser, which is not installed; install this package's [viewer] extra.")
     _require_address(host, port)
     with progress_console():
-        _wait_for_weights(RunFolder.at(run), weights)
-        stored = open_model(run, weights, overrides, refuse_code, factories=("data.factory",))
+        first = _wait_for_weights(RunFolder.at(run), weights)
+        stored = open_model(run, first, overrides, refuse_code, factories=("data.factory",))
         if not isinstance(predictor := stored.predictor(), HasViewer):
             raise InputError(f"view is for rendering runs, and this is a {predictor.job.task} run; use predict.")
         with inferring(stored.task), quietly(), closing(predictor.open_viewer(host, port)) as viewer:
@@ -89,21 +89,33 @@ def _require_address(host: str, port: int) -> None:
         socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
 
 
-def _wait_for_weights(run: RunFolder, which: str) -> None:
-    while run.is_run and which in ("best", "last") and not run.exists(weights_file(which)):
-        if read_status(best_run(run)).state != "running":
-            return
+def _candidates(run: RunFolder, which: str) -> list[str]:
+    """On Ray the last weights are written only with a checkpoint, so the best may be newer."""
+    return [name for name in dict.fromkeys([which, "best"]) if run.exists(weights_file(name))]
+
+
+def _wait_for_weights(run: RunFolder, which: str) -> str:
+    while which in ("best", "last") and run.is_run:
+        if found := _candidates(run, which):
+            return found[0]
+        if read_status(run).state != "running":
+            break
         log.info("Waiting for the first weights of %s, which come with a validation or a checkpoint.", run.location)
         time.sleep(_POLL_SECONDS)
+    return which
 
 
 def _look_again(stored: StoredModel, which: str, seen: object) -> tuple[StoredModel | None, object]:
     """The run's small status file changes after each write of weights. Those of another job are not taken."""
+    run, shown = stored.run, stored.weights
     with suppress(InputError, OSError):  # such as a run that has been set aside, or a store that is down
-        if stored.run.is_run and (status := read_status(stored.run)) != seen:
-            found = read_weights(stored.run, which)
-            is_new = found.scores != stored.weights.scores and found.job["model"] == stored.weights.job["model"]
-            return replace(stored, weights=found) if is_new else None, status
+        if run.is_run and (status := read_status(run)) != seen:
+            stored_now = (read_weights(run, name) for name in _candidates(run, which))
+            found = max(stored_now, key=lambda weights: weights.scores.step, default=shown)
+            if any(found.job[section] != shown.job[section] for section in ("model", "data")):
+                log.warning("%s now holds another job; start view again to see that.", run.location)
+                return None, status
+            return replace(stored, weights=found) if found.scores != shown.scores else None, status
     return None, seen
 
 

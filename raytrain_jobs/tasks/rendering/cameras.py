@@ -71,6 +71,12 @@ class Camera:
         """World points, [N, 3], to pixels, [N, 2]. Points that the lens cannot show get -1."""
         return self.lens.project(points @ self.rotation.T + self.translation)
 
+    def pixels_of(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the points that are in sight, and the numbers of their pixels."""
+        places, size = self.project(points).round(), (self.lens.width, self.lens.height)
+        in_sight = np.flatnonzero(((places >= 0) & (places < size)).all(axis=1))
+        return in_sight, (places[in_sight] @ (1, size[0])).astype(np.int64)
+
 
 def from_convention(matrix: np.ndarray, convention: str) -> np.ndarray:
     """A pose of `data.poses`, as camera-to-world with OpenGL's axes."""

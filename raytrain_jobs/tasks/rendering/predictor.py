@@ -29,13 +29,14 @@ from raytrain_jobs.tasks.rendering.camera_paths import (
     through,
 )
 from raytrain_jobs.tasks.rendering.cameras import Camera
-from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
+from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob, Splats
 from raytrain_jobs.tasks.rendering.data import RenderingData
-from raytrain_jobs.tasks.rendering.exports import export, export_formats
 from raytrain_jobs.tasks.rendering.frames import Frame, frame_camera, frame_name, read_frames, reading_frame
 from raytrain_jobs.tasks.rendering.lenses import with_true_rays
+from raytrain_jobs.tasks.rendering.meshes import export_meshes
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.pixels import colour_picture, depth_picture
+from raytrain_jobs.tasks.rendering.splats.files import write_splats
 from raytrain_jobs.tasks.rendering.views import Pose, in_field_coordinates, scaled_camera
 
 _ORBIT_VIEWS = 36
@@ -51,7 +52,7 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
 
     def __init__(self, task: TaskParts, tensors: dict[str, Tensor]) -> None:
         super().__init__(task, tensors)
-        self.export_formats = export_formats(self.job)
+        self.export_formats = ("mesh", "splats") if isinstance(self.job.model, Splats) else ("mesh",)
 
     def predict_one(self, source: object) -> dict[str, Any]:
         if not isinstance(source, Mapping):
@@ -116,7 +117,9 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         return Viewer(self.model, self.training_cameras(), self.job.data.first_frame, host, port)
 
     def export(self, format: str, out: Path) -> Iterator[Path]:
-        return export(format, self.model, self.job, cast(RenderingData, self.task.data), out)
+        if format == "splats":
+            return iter([write_splats(self.model, self.job.data.shift, out)])
+        return export_meshes(self.model, self.job, cast(RenderingData, self.task.data), out)
 
 
 def _check_video_options(request: PredictRequest, is_file: bool, is_path: bool) -> None:

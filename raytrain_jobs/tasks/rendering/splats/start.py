@@ -93,13 +93,6 @@ def _balls(positions: np.ndarray, colours: np.ndarray, degree: int) -> Gaussians
     )
 
 
-def _pixels_of(points: np.ndarray, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-    """Which points are in sight, and the numbers of their pixels."""
-    places = camera.project(points).round()
-    in_sight = np.flatnonzero(_is_inside(places, np.array([[0, 0], [camera.lens.width - 1, camera.lens.height - 1]])))
-    return in_sight, (places[in_sight] @ (1, camera.lens.width)).astype(np.int64)
-
-
 def _in_hull(pictures: list[Picture], box: np.ndarray, count: int) -> PointCloud:
     """Points that at least half of the cameras see, and none as background. Each round draws nearer to those found."""
     found = np.zeros((0, 3))
@@ -108,7 +101,7 @@ def _in_hull(pictures: list[Picture], box: np.ndarray, count: int) -> PointCloud
         sightings = np.zeros(len(points))
         for picture in pictures:
             if len(points):
-                in_sight, pixels = _pixels_of(points, picture.camera)
+                in_sight, pixels = picture.camera.pixels_of(points)
                 sightings[in_sight] += 1
                 clear = in_sight[(cast(torch.Tensor, picture.alpha)[pixels] == 0).numpy()]
                 points, sightings = np.delete(points, clear, axis=0), np.delete(sightings, clear)

@@ -21,6 +21,8 @@ from raytrain_jobs.tasks.rendering.splats.start import first_gaussians, scene_un
 from raytrain_jobs.tasks.rendering.training import ViewTraining
 from raytrain_jobs.tasks.rendering.views import scaled_camera
 
+_NOISE_EVERY = 4  # at every step, it would take a fifth of the time
+
 
 class SplatTraining(ViewTraining):
     """A step's output is its totals. The published recipe's intervals shrink with a run of under 30,000 steps."""
@@ -66,10 +68,10 @@ class SplatTraining(ViewTraining):
     def adapt(self, model: SplatScene, step: int) -> MovedRows | None:
         config, total = self.config, self._plan.total_steps
         self._degree = None if config.init_from else min(config.sh_degree, step // min(1000, math.ceil(total / 10)))
-        if config.noise and step:
+        if config.noise and step % _NOISE_EVERY == 1:
             ratio = self.job.optimizer.group_lr.get("means", self.job.optimizer.lr) / self.job.optimizer.lr
             rate = learning_rate(self._plan, step) * ratio * self.job.rate_factors(step / total)["means"]
-            mcmc.jitter(model.gaussians, config.noise * rate)
+            mcmc.jitter(model.gaussians, config.noise * rate * math.sqrt(_NOISE_EVERY))
         every, end = config.densify_every or min(100, max(3, total // 60)), config.densify_until * total
         if step % every or not total / 60 < step < end:
             return None

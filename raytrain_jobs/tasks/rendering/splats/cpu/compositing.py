@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from raytrain_jobs.tasks.rendering.splats.cpu.compiling import compiled, inner
 from raytrain_jobs.tasks.rendering.splats.cpu.lanes import any_of, exp2, load, spread, store, total, where
 from raytrain_jobs.tasks.rendering.splats.cpu.projection import BLUE, DEPTH, GREEN, LOG_OPACITY, RED, XX, XY, YY, X, Y
-from raytrain_jobs.tasks.rendering.splats.cpu.threads import compiled, inner
 from raytrain_jobs.tasks.rendering.splats.gaussians import LEAST_ALPHA, LEAST_LIGHT, MOST_ALPHA
 
 _TILE = 32  # its state, of 24 KB, fits the first-level cache
@@ -106,7 +106,10 @@ def blend(part: int, parts: int, tiles: Any, starts: Any, entries: Any, ellipses
                 for column in range(*across):
                     block, dx = (row * _BLOCKS + column) * _BLOCK_SIZE, dx + 4.0
                     power, light = level + dx * (slope + xx * dx), load(state, block + _LIGHT)
-                    _, weight, light = _pass_through(power, power > _LEAST_POWER, light)
+                    shows = (power > _LEAST_POWER) & (light > 0.0)
+                    if not any_of(shows):
+                        continue
+                    _, weight, light = _pass_through(power, shows, light)
                     store(state, block + _LIGHT, light)
                     store(state, block + _RED, load(state, block + _RED) + weight * red)
                     store(state, block + _GREEN, load(state, block + _GREEN) + weight * green)
@@ -152,7 +155,10 @@ def blend_backward(
                 for column in range(*across):
                     block, dx = (row * _BLOCKS + column) * _BLOCK_SIZE, dx + 4.0
                     power, light = level + dx * (slope + xx * dx), load(state, block + _LIGHT)
-                    alpha, weight, light = _pass_through(power, power > _LEAST_POWER, light)
+                    shows = (power > _LEAST_POWER) & (light > 0.0)
+                    if not any_of(shows):
+                        continue
+                    alpha, weight, light = _pass_through(power, shows, light)
                     r, g, b = load(state, block + _RED), load(state, block + _GREEN), load(state, block + _BLUE)
                     own = weight * (load(state, block + _OPACITY) + r * red + g * green + b * blue)
                     still_behind = load(state, block + _LAST) - own

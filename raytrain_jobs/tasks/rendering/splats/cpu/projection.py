@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raytrain_jobs.tasks.rendering.splats import harmonics
+from raytrain_jobs.tasks.rendering.splats.cpu.compiling import compiled, inner
 from raytrain_jobs.tasks.rendering.splats.cpu.lanes import COUNT, clamp, exp, load, spread, sqrt, store, where
-from raytrain_jobs.tasks.rendering.splats.cpu.threads import compiled, inner
 from raytrain_jobs.tasks.rendering.splats.gaussians import LEAST_ALPHA, SH_0, Frustum
 
 Vector = tuple[Any, Any, Any]
@@ -22,30 +22,34 @@ _basis, _basis_gradient = inner(harmonics.basis), inner(harmonics.basis_gradient
 
 
 class Optics(NamedTuple):
-    """A `Frustum` in the plain numbers that numba takes."""
+    """A `Frustum`, as numba holds it."""
 
-    width: int
-    height: int
-    focal: tuple[float, ...]
-    centre: tuple[float, ...]
-    limits: tuple[float, ...]
-    rotation: tuple[Any, ...]
-    origin: tuple[float, ...]
-    translation: tuple[float, ...]
+    width: float
+    height: float
+    focal: tuple[float, float]
+    centre: tuple[float, float]
+    limits: tuple[float, float, float, float]
+    rotation: tuple[Vector, Vector, Vector]
+    origin: Vector
+    translation: Vector
     near: float
     dilation: float
     antialias: bool
     harmonics: int
 
-    @classmethod
-    def of(cls, view: Frustum) -> "Optics":
-        def plain(values: Any) -> tuple[float, ...]:
-            return tuple(map(float, values))
 
-        lens = map(plain, ((view.fx, view.fy), (view.cx, view.cy), view.slope_limits))
-        pose = tuple(map(plain, view.rotation)), plain(-view.rotation.T @ view.translation), plain(view.translation)
-        settings = float(view.near), float(view.dilation), view.antialias, (view.degree + 1) ** 2 - 1
-        return cls._make((view.width, view.height, *lens, *pose, *settings))
+def packed(view: Frustum) -> np.ndarray:
+    """numba's threads take no nested tuples."""
+    lens = [view.width, view.height, view.fx, view.fy, view.cx, view.cy, *view.slope_limits]
+    pose = [*view.rotation.flat, *-view.rotation.T @ view.translation, *view.translation]
+    return np.array([*lens, *pose, view.near, view.dilation, view.antialias, (view.degree + 1) ** 2 - 1], np.float32)
+
+
+@inner
+def _unpacked(v: np.ndarray) -> Optics:
+    lens = v[0], v[1], (v[2], v[3]), (v[4], v[5]), (v[6], v[7], v[8], v[9])
+    rotation = (v[10], v[11], v[12]), (v[13], v[14], v[15]), (v[16], v[17], v[18])
+    return Optics(*lens, rotation, (v[19], v[20], v[21]), (v[22], v[23], v[24]), v[25], v[26], v[27] > 0, int(v[28]))
 
 
 @inner
@@ -130,8 +134,9 @@ def _direction(view: Optics, table: np.ndarray) -> tuple[Vector, Any]:
 
 
 @compiled
-def project(part: int, parts: int, view: Optics, gaussians: Any, ellipses: np.ndarray, boxes: np.ndarray) -> None:
+def project(part: int, parts: int, optics: Any, gaussians: Any, ellipses: np.ndarray, boxes: np.ndarray) -> None:
     """A box has the first pixel's x and y, and those past the last. It stays zero for a Gaussian that does not show."""
+    view = _unpacked(optics)
     table, found = np.empty((_ROWS, COUNT), np.float32), np.empty((_VARIANCE_Y + 1, COUNT), np.float32)
     indices, start, end = np.empty(COUNT, np.uint64), len(boxes) * part // parts, len(boxes) * (part + 1) // parts
     for first in range(start, end, COUNT):
@@ -181,10 +186,18 @@ def project(part: int, parts: int, view: Optics, gaussians: Any, ellipses: np.nd
 
 @compiled
 def project_backward(
-    part: int, parts: int, view: Optics, gaussians: Any, ellipses: Any, shown: Any, sums: Any, gradients: Any
+    part: int,
+    parts: int,
+    optics: Any,
+    gaussians: Any,
+    ellipses: Any,
+    shown: Any,
+    first_slots: Any,
+    slots: Any,
+    gradients: Any,
 ) -> None:
     """Each of the `shown` adds up its slots, one a tile, in their order. `by_x` is the loss's derivative by x."""
-    first_slots, slots = sums
+    view = _unpacked(optics)
     table, by_table = np.empty((_ROWS, COUNT), np.float32), np.empty((_ROWS, COUNT), np.float32)
     by, conic = np.empty((BLUE + 1, COUNT), np.float32), np.empty((3, COUNT), np.float32)
     by_basis, indices = np.zeros((15, COUNT), np.float32), np.empty(COUNT, np.uint64)

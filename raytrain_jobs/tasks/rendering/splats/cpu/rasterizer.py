@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from raytrain_jobs.tasks.rendering.splats.cpu.compositing import blend, blend_backward, list_by_tile
-from raytrain_jobs.tasks.rendering.splats.cpu.projection import BLUE, DEPTH, Optics, project, project_backward
+from raytrain_jobs.tasks.rendering.splats.cpu.projection import BLUE, DEPTH, packed, project, project_backward
 from raytrain_jobs.tasks.rendering.splats.cpu.threads import in_threads
 from raytrain_jobs.tasks.rendering.splats.gaussians import Frustum, Gaussians
 
 
 def rasterize(gaussians: Gaussians, frustum: Frustum) -> Tensor:
-    return _Rasterize.apply(Optics.of(frustum), *gaussians)
+    return _Rasterize.apply(frustum, *gaussians)
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:
@@ -34,10 +34,10 @@ def _by_depth(ellipses: np.ndarray, shown: np.ndarray) -> np.ndarray:
 
 class _Rasterize(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, view: Optics, *gaussians: Tensor) -> Tensor:
+    def forward(context: Any, view: Frustum, *gaussians: Tensor) -> Tensor:
         count, image = len(gaussians[0]), torch.empty(5, view.height, view.width)
         ellipses, boxes = np.empty((count, DEPTH + 1), np.float32), np.zeros((count, 4), np.int32)
-        in_threads(project, view, _as_tables(gaussians), ellipses, boxes)
+        in_threads(project, packed(view), _as_tables(gaussians), ellipses, boxes)
         shown = np.flatnonzero(boxes[:, 2])
         starts, entries, first_slots = list_by_tile(_by_depth(ellipses, shown), boxes, view.width, view.height)
         # Dealt out from the fullest, the tiles give each thread about the same work.
@@ -54,6 +54,6 @@ class _Rasterize(torch.autograd.Function):
         slots = np.zeros((first_slots[-1] + 1, BLUE + 1), np.float32)  # one more, as whole vectors are read
         in_threads(blend_backward, *lists, (_as_array(image), _as_array(by_image)), slots)
         gradients = [torch.zeros(tensor.shape) for tensor in gaussians]
-        tables = _as_tables(gaussians), lists[3], shown, (first_slots, slots), _as_tables(gradients)
-        in_threads(project_backward, view, *tables)
+        tables = _as_tables(gaussians), lists[3], shown, first_slots, slots, _as_tables(gradients)
+        in_threads(project_backward, packed(view), *tables)
         return None, *gradients

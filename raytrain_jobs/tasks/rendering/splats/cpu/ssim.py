@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from raytrain_jobs.tasks.rendering.splats.cpu.compiling import compiled, inner
 from raytrain_jobs.tasks.rendering.splats.cpu.lanes import COUNT, load, spread, store, total, where
-from raytrain_jobs.tasks.rendering.splats.cpu.threads import compiled, in_threads, inner
 from raytrain_jobs.tasks.rendering.splats.ssim import MEAN_FLOOR, SIDE, VARIANCE_FLOOR, WINDOW
 
 _WINDOW, _LANE = WINDOW.astype(np.float32), np.arange(COUNT, dtype=np.float32)
@@ -28,16 +28,16 @@ class _Ssim(torch.autograd.Function):
         padding = (0, -width % COUNT + COUNT)
         pair = tuple(F.pad(one.detach().float(), padding).contiguous().numpy() for one in (image, truth))
         slopes = np.zeros((3, channels, height + _RIM, pair[0].shape[2]), np.float32)
-        sums, count = np.zeros(channels * (height - _RIM)), channels * (height - _RIM) * (width - _RIM)
-        in_threads(_compare, *pair, width, sums, slopes)
+        count = channels * (height - _RIM) * (width - _RIM)
+        total_ssim = _compare(*pair, width, slopes)
         context.saved = pair, slopes, width, count
-        return torch.tensor(sums.sum() / count, dtype=torch.float32)
+        return torch.tensor(total_ssim / count, dtype=torch.float32)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, by_mean: Tensor) -> tuple[Tensor, None]:
         pair, slopes, width, count = context.saved
-        in_threads(_spread_back, *pair, slopes, gradient := np.empty_like(pair[0]))
+        _spread_back(*pair, slopes, gradient := np.empty_like(pair[0]))
         return torch.from_numpy(gradient)[..., :width] * (by_mean / count), None
 
 
@@ -50,11 +50,11 @@ def _blur(values: np.ndarray, start: int, stride: int) -> Any:
 
 
 @compiled
-def _compare(part: int, parts: int, image: Any, truth: Any, width: int, sums: Any, slopes: Any) -> None:
-    """`slopes` gets SSIM's derivatives by the image's mean, squares and products, within a rim of zeros."""
-    _, height, stride = image.shape
+def _compare(image: np.ndarray, truth: np.ndarray, width: int, slopes: np.ndarray) -> float:
+    """The sum. `slopes` gets its derivatives by the image's mean, squares and products, within a rim of zeros."""
+    (channels, height, stride), total_ssim = image.shape, 0.0
     moments, plane = np.zeros(4 * stride, np.float32), slopes[0].size
-    for line in range(len(sums) * part // parts, len(sums) * (part + 1) // parts):
+    for line in range(channels * (height - _RIM)):
         channel, y = divmod(line, height - _RIM)
         for x in range(0, width, COUNT):
             mean = true_mean = squares = products = spread(0.0)
@@ -78,14 +78,15 @@ def _compare(part: int, parts: int, image: Any, truth: Any, width: int, sums: An
             store(slopes, place, 2.0 * scale * (true_mean * (b - a) - mean * value * (d - c)))
             store(slopes, plane + place, -2.0 * value * c * scale)
             store(slopes, 2 * plane + place, 2.0 * a * scale)
-        sums[line] = total(summed)
+        total_ssim += total(summed)
+    return total_ssim
 
 
 @compiled
-def _spread_back(part: int, parts: int, image: Any, truth: Any, slopes: Any, gradient: Any) -> None:
+def _spread_back(image: np.ndarray, truth: np.ndarray, slopes: np.ndarray, gradient: np.ndarray) -> None:
     channels, height, stride = image.shape
     blurred, plane = np.empty(3 * stride, np.float32), slopes[0].size
-    for line in range(channels * height * part // parts, channels * height * (part + 1) // parts):
+    for line in range(channels * height):
         first = (line + line // height * _RIM) * stride
         for number in range(3):
             for x in range(0, stride, COUNT):

@@ -1,29 +1,53 @@
-"""Compiles kernels, and runs them on as many threads as torch has."""
+"""Runs a kernel on as many threads as torch has. No two of its parts write to one place.
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+numba's threads are OpenMP's, as torch's are. A pool of our own would share its cores with those while they spin.
+"""
+
 from typing import Any
 
+import numba
 import torch
-from numba import njit
+from numba import njit, prange
 
-compiled = njit(cache=True, nogil=True, error_model="numpy")
-inner = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-"""For what only kernels call. It is cached as a part of them."""
+from raytrain_jobs.tasks.rendering.splats.cpu.compositing import blend, blend_backward
+from raytrain_jobs.tasks.rendering.splats.cpu.projection import project, project_backward
 
-
-def in_threads(kernel: Callable[..., None], *arguments: Any) -> None:
-    """Calls `kernel(part, parts, *arguments)` for each part. No two parts may write to one place."""
-    parts = torch.get_num_threads()
-    others = [_pool(os.getpid(), parts).submit(kernel, part, parts, *arguments) for part in range(1, parts)]
-    kernel(0, parts, *arguments)
-    for other in others:
-        other.result()
+_parallel = njit(cache=True, nogil=True, parallel=True)
 
 
-@cache
-def _pool(process: int, parts: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(parts - 1, "splats")
+# One for each kernel, since numba caches no function that takes another.
+@_parallel
+def _project(parts: int, a: Any, b: Any, c: Any, d: Any) -> None:
+    for part in prange(parts):
+        project(numba.int64(part), parts, a, b, c, d)
+
+
+@_parallel
+def _project_backward(parts: int, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any) -> None:
+    for part in prange(parts):
+        project_backward(numba.int64(part), parts, a, b, c, d, e, f, g)
+
+
+@_parallel
+def _blend(parts: int, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> None:
+    for part in prange(parts):
+        blend(numba.int64(part), parts, a, b, c, d, e, f)
+
+
+@_parallel
+def _blend_backward(parts: int, a: Any, b: Any, c: Any, d: Any, e: Any, f: Any, g: Any) -> None:
+    for part in prange(parts):
+        blend_backward(numba.int64(part), parts, a, b, c, d, e, f, g)
+
+
+_THREADED = {project: _project, project_backward: _project_backward, blend: _blend, blend_backward: _blend_backward}
+
+
+def in_threads(kernel: Any, *arguments: Any) -> None:
+    """Calls `kernel(part, parts, *arguments)` for each part."""
+    if (threads := torch.get_num_threads()) == 1:
+        kernel(0, 1, *arguments)
+        return
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)  # numba sets OpenMP's number when it starts
+    _THREADED[kernel](threads, *arguments)

@@ -1,10 +1,10 @@
-"""What `export` writes for a rendering run."""
+"""Meshes of a field or of splats, in the formats that `export` writes."""
 
 import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from skimage.measure import marching_cubes
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.folder import write_whole
 from raytrain_jobs.tasks.rendering.cameras import ndc_to_world
-from raytrain_jobs.tasks.rendering.config import RenderingJob
+from raytrain_jobs.tasks.rendering.config import FieldSection, RenderingJob
 from raytrain_jobs.tasks.rendering.data import RenderingData
 from raytrain_jobs.tasks.rendering.fields.base import RadianceField
 from raytrain_jobs.tasks.rendering.masks import in_silhouette
 from raytrain_jobs.tasks.rendering.model import Renderer
+from raytrain_jobs.tasks.rendering.splats.model import SplatScene
+from raytrain_jobs.tasks.rendering.splats.surface import fused_surface, usual_box
 from raytrain_jobs.tasks.rendering.views import View
 
 _MOST_POINTS = 2**28
@@ -28,26 +30,18 @@ _PRECISE_FORMATS = ("ply", "obj", "off", "glb", "gltf")
 _LIBRARIES = {"dae": ("collada", "pycollada"), "3mf": ("lxml", "lxml")}
 
 
-def export_formats(job: RenderingJob) -> tuple[str, ...]:
-    return ("mesh",)
-
-
-def export(format: str, model: Renderer, job: RenderingJob, data: RenderingData, out: Path) -> Iterator[Path]:
-    return export_meshes(model, job, data, out)
-
-
-def export_meshes(model: Renderer, job: RenderingJob, data: RenderingData, out: Path) -> Iterator[Path]:
+def export_meshes(model: Renderer | SplatScene, job: RenderingJob, data: RenderingData, out: Path) -> Iterator[Path]:
     """A mesh file's name gets the scene, or a person's first frame. Any other is a folder for all frames."""
     poses, is_file = model.rig.poses(), out.suffix[1:].lower() in MESH_FORMATS and not out.is_dir()
     for pose in poses[:1] if is_file else poses:
         name = f"frame{job.data.first_frame + pose.frame:04d}.ply" if pose else "mesh.ply"
         trained = data.records("train") if pose else []
         views = [view for view in trained if view.pose and view.pose.frame == pose.frame]
-        write_mesh(model.field, job, views, out if is_file else out / name)
+        write_mesh(model, job, views, out if is_file else out / name)
         yield out if is_file else out / name
 
 
-def write_mesh(field: RadianceField, job: RenderingJob, views: list[View], path: Path) -> None:
+def write_mesh(model: Renderer | SplatScene, job: RenderingJob, views: list[View], path: Path) -> None:
     """`views` are the training views of one frame of a person, or none for a scene."""
     format = path.suffix[1:].lower()
     if format in _LIBRARIES and find_spec(_LIBRARIES[format][0]) is None:
@@ -56,15 +50,28 @@ def write_mesh(field: RadianceField, job: RenderingJob, views: list[View], path:
     if any(job.data.shift) and format not in _PRECISE_FORMATS:
         problem = f"--out is {path}, and that format would round coordinates as far out as {job.data.origin}"
         raise InputError(f"{problem}; use one of {', '.join(_PRECISE_FORMATS)}.")
-    posed = field.pose(views[0].pose if views else None)
-    bounds = field.bounds(posed)
-    lower, extent = bounds[0].cpu().numpy(), (bounds[1] - bounds[0]).cpu().numpy()
-    voxel = job.model.mesh_voxel or (0.005 if views else float(extent.max()) / 256)
-    level = job.model.mesh_density or (5.0 if views else 30 / float(np.ptp(np.array(job.data.box), axis=0).max()))
+    if isinstance(model, SplatScene):
+        box = usual_box(model) if job.data.box == "auto" else np.array(job.data.box) - job.data.shift
+        vertices, faces = fused_surface(model, box[0], *_lattice(box[1] - box[0], job.model.mesh_voxel))
+    else:
+        vertices, faces = _density_surface(model.field, job, views)
+    write_whole(path, _encode_mesh(vertices, faces, format, job.data.shift))
+
+
+def _lattice(extent: np.ndarray, voxel: float | None) -> tuple[float, tuple[int, ...]]:
+    voxel = voxel or float(extent.max()) / 256
     shape = tuple(int(cells) + 1 for cells in extent / voxel)
     if math.prod(shape) > _MOST_POINTS:
         raise InputError(f"model.mesh_voxel is {voxel}, which needs a lattice of {shape}; raise it.")
+    return voxel, shape
 
+
+def _density_surface(field: RadianceField, job: RenderingJob, views: list[View]) -> tuple[np.ndarray, np.ndarray]:
+    posed, config = field.pose(views[0].pose if views else None), cast(FieldSection, job.model)
+    bounds = field.bounds(posed)
+    lower, extent = bounds[0].cpu().numpy(), (bounds[1] - bounds[0]).cpu().numpy()
+    voxel, shape = _lattice(extent, config.mesh_voxel or (0.005 if views else None))
+    level = config.mesh_density or (5.0 if views else 30 / float(np.ptp(np.array(job.data.box), axis=0).max()))
     silhouettes = [in_silhouette(view, job.data.reading) for view in views]
     density = np.zeros(math.prod(shape), np.float32)
     for start in range(0, len(density), _POINTS_AT_ONCE):
@@ -80,8 +87,7 @@ def write_mesh(field: RadianceField, job: RenderingJob, views: list[View], path:
     # A rim of empty space closes the surface where it touches the box.
     vertices, faces, *_ = marching_cubes(np.pad(density.reshape(shape), 1), level, gradient_direction="ascent")
     vertices = lower + voxel * (vertices - 1)
-    vertices = ndc_to_world(np.array(job.data.warp), vertices) if job.data.warp else vertices
-    write_whole(path, _encode_mesh(vertices, faces, format, job.data.shift))
+    return ndc_to_world(np.array(job.data.warp), vertices) if job.data.warp else vertices, faces
 
 
 def _encode_mesh(vertices: np.ndarray, faces: np.ndarray, format: str, shift: list[float]) -> bytes:
