@@ -92,6 +92,12 @@ TINY_JOBS = {
     "rendering": _rendering_job({"name": "grid", "resolution": 8, "growth": [[4, 12]]}, 0.3),
     "nerf": _rendering_job({"name": "nerf", "width": 24, "depth": 6, "samples": 8, "fine_samples": 8}, 0.005),
     "body": _rendering_job({"name": "neural_body", "skip_empty": True, **_BODY}, 0.01),
+    "splats": lambda root: {
+        "task": "rendering",
+        "data": {"root": root},
+        "model": {"name": "splats", "budget": 400, "sh_degree": 1},
+        "train": {"steps": 8, "batch_size": 4, "validate_every": 1000},
+    },
     **more_counting.JOBS,
     **more_segmentation.JOBS,
 }
@@ -131,7 +137,7 @@ def write_tiny_data(name, root):
     elif name == "body":
         write_person(root)
     else:
-        assert name in ("rendering", "nerf"), f"write_tiny_data has no data for {name}"
+        assert name in ("rendering", "nerf", "splats"), f"write_tiny_data has no data for {name}"
         rendering_demo.write_data(root, train_count=16, val_count=2, side=32)
 
 

@@ -68,8 +68,7 @@ def init(
         with collecting() as found, checking(first.job.data.root):
             if isinstance(first.data, PreparesInput) and (made := first.data.prepare(path)):
                 overrides = tuple(override for override in overrides if not override.startswith("data.root="))
-                first = build_task(read_job(start, [*overrides, f"data.root={made[0]}"]))
-                found.assumptions += made[1]
+                first = build_task(read_job(start, [*overrides, f"data.root={made}"]))
             set_value(start, "data.root", first.job.data.root)
             with checking(first.data.root):
                 suggestions = first.data.suggest()

@@ -192,8 +192,8 @@ class PreparesInput(ABC):
     """For a `TaskData` whose `init` also takes input that is no data set yet."""
 
     @abstractmethod
-    def prepare(self, job_file: Path) -> tuple[Path, list[str]] | None:
-        """Makes a data set beside the job file, and returns it with what to tell the user. None if it is one."""
+    def prepare(self, job_file: Path) -> Path | None:
+        """Makes a data set of `data.root` beside the job file. None if that is one already."""
 
 
 class TaskTraining(ABC, Generic[JobT]):

@@ -20,6 +20,7 @@ _SAME_MODULE = {
     "pillow": ("pillow-simd",),
 }
 _OF_RAYS_EXTRAS = ("pandas", "fsspec")  # an install does not record its extras
+_ON_REQUEST = {"av", "numba"}  # so that a cluster without them still runs the jobs that it always did
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Needs:
             package = metadata.distribution(_DISTRIBUTION)
         listed = [Requirement(line) for line in (*(package.requires or ()), *_OF_RAYS_EXTRAS)]
         needed = [one for one in listed if not one.marker or any(one.marker.evaluate({"extra": e}) for e in extras)]
+        spared = _ON_REQUEST.difference(getattr(job.model, "compiled_with", ()) if job else ())
+        needed = [one for one in needed if one.name not in spared]
         return cls(SpecifierSet(package.metadata["Requires-Python"]), needed, sorted(modules))
 
     @property

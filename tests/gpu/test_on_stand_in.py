@@ -104,7 +104,9 @@ def whole_life(job, steps, out):
 @pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 @pytest.mark.parametrize("name", TINY_JOBS)
 def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, name, precision):
-    job = gpu_job(name, f"train.precision={precision}", "run.log_every=1", "train.ema=0.5")
+    # Splats have one precision, and gsplat's kernels need a real GPU.
+    own = ["model.rasterizer=torch", "model.exposure=true"] if name == "splats" else [f"train.precision={precision}"]
+    job = gpu_job(name, *own, "run.log_every=1", "train.ema=0.5")
     steps = 6 if precision == "bf16" or job["task"] == "rendering" else 8  # the scaler needs some to settle
     run, scores, result, tf32_after_training = on_stand_in(whole_life, job, steps, tmp_path)
     assert status(run)["environment"]["processor"] == "stand-in"

@@ -22,6 +22,7 @@ LEARNED = {
     "rendering": (100, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 8),
     "nerf": (200, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 4),
     "body": (80, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 5),
+    "splats": (60, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 12),
     **more_counting.LEARNED,
     **more_segmentation.LEARNED,
 }
@@ -48,7 +49,7 @@ def test_it_resumes_exactly_on_either_side_of_a_growth_step(tiny_job, name):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", TINY_JOBS)
+@pytest.mark.parametrize("name", [name for name in TINY_JOBS if name != "splats"])  # which are always in float32
 def test_mixed_precision_starts_from_the_loss_of_float32(tiny_job, name, precision):
     def first_loss(precision):
         overrides = (f"name={precision}", f"train.precision={precision}", "run.log_every=1", "optimizer.lr=1e-9")

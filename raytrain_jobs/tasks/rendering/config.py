@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -148,6 +148,9 @@ class NeuralBody(FieldSection):
 
 
 class Splats(ModelSection):
+    compiled_with: ClassVar[tuple[str, ...]] = ("numba",)
+    """Libraries that a cluster's nodes need only for this model."""
+
     name: Literal["splats"]
     budget: Count = 50_000
     """The most Gaussians. Densification grows their number to this."""
@@ -159,7 +162,7 @@ class Splats(ModelSection):
     """Steps between rounds of densification: by default 100, or a sixtieth of a shorter run."""
     densify_until: Probability = 0.8
     """The share of the run after which no Gaussian is added or moved onto another."""
-    noise: NonNegative = 5e4
+    noise: NonNegative = 1.5e5
     """How far faint Gaussians wander at each step, in proportion to their covariance and the means' rate."""
     means_decay: Positive = 0.02
     """The means' rate falls smoothly by this factor over the run, on top of the schedule."""
@@ -185,8 +188,10 @@ class Splats(ModelSection):
         return self
 
 
-_SPLAT_RATES = {"means": 5e-4, "scales": 0.015, "rotations": 0.004, "opacities": 0.05, "colours": 0.01}
-_SPLAT_RATES |= {"harmonics": 0.001, "exposures": 0.002}
+# For one view a step, at the default optimizer.lr. They suit runs of a few thousand views.
+_SPLAT_RATES = {"means": 1e-3, "scales": 0.025, "rotations": 0.006, "opacities": 0.075, "colours": 0.015}
+_SPLAT_RATES |= {"harmonics": 0.0015, "exposures": 5e-4}
+_EXPOSURE_DECAY = 0.05
 _SPLAT_LOSSES = ("ssim", "opacity", "scale")
 # In these, a job written for a field counts rays, or has the grid's rates or weights.
 _FIELD_KEYS = ("model.", "optimizer.", "loss.distortion", "data.views_per_micro_batch", "data.warp", "train.precision")
@@ -198,9 +203,9 @@ class RenderLossConfig(FactorySection):
     """Weight of a regulariser that gathers each ray's weight in one place, against floaters in photographs."""
     ssim: Probability = 0.2
     """For splats: the share of 1 - SSIM in the loss. The rest is L1."""
-    opacity: NonNegative = 0.002
+    opacity: NonNegative = 0.001
     """For splats: weight of their mean opacity, which fades those that are not needed."""
-    scale: NonNegative = 0.008
+    scale: NonNegative = 0.03
     """For splats: weight of their mean size, as a share of the cameras' distance from the scene."""
 
     @model_validator(mode="after")
@@ -249,7 +254,9 @@ class RenderingJob(Job):
             return {}
         usual = math.sqrt(self.train.batch_size) / type(self.optimizer).model_fields["lr"].default
         factors = {name: 1.0 if name in self.optimizer.group_lr else usual * lr for name, lr in _SPLAT_RATES.items()}
-        return factors | {"means": factors["means"] * self.model.means_decay**share_done}
+        # A view's exposure has a gradient once an epoch, and at a constant rate it would never settle.
+        decays = {"means": self.model.means_decay, "exposures": _EXPOSURE_DECAY}
+        return {name: factor * decays.get(name, 1) ** share_done for name, factor in factors.items()}
 
     def trained_groups(self) -> tuple[str, ...]:
         if isinstance(self.model, Splats):

@@ -17,7 +17,6 @@ from raytrain_jobs.config.section import seconds
 from raytrain_jobs.config.text_files import read_bytes
 from raytrain_jobs.data.images import upright_size
 from raytrain_jobs.data.inventory import NamesItsFiles
-from raytrain_jobs.data.listing import files_below
 from raytrain_jobs.data.paths import data_path
 from raytrain_jobs.data.registry import Entry, UnknownLayout, read_data
 from raytrain_jobs.data.sample_cache import SampleCache
@@ -26,8 +25,6 @@ from raytrain_jobs.data.skipping import faulty_samples
 from raytrain_jobs.data.validation import assume, checking, current_report, fault, warn
 from raytrain_jobs.engine.task import Batch, PreparesInput, Samples, Suggestions, TaskData
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.rendering.capture.frames import LEAST_IMAGES
-from raytrain_jobs.tasks.rendering.capture.scene_folder import make_scene, photographs_in
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
 from raytrain_jobs.tasks.rendering.device_rays import DeviceRays
 from raytrain_jobs.tasks.rendering.formats.colmap import usual_models
@@ -43,7 +40,6 @@ _LEAST_SIDE = 11  # SSIM's window
 _LEAST_VERTICES_IN_MASK = 0.5
 _VIEWS_CHECKED_QUICKLY = 16
 _MOST_BLIND = 0.75
-_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 _FORMAT_FILES = {"transforms": "transforms.json", "llff": "poses_bounds.npy"}
 
 
@@ -142,25 +138,21 @@ class RenderingData(TaskData[RenderingJob], NamesItsFiles, PreparesInput):
     def suggest(self) -> Suggestions:
         return suggest(self.job, self.layout, self.records("train"))
 
-    def prepare(self, job_file: Path) -> tuple[Path, list[str]] | None:
+    def prepare(self, job_file: Path) -> Path | None:
+        from raytrain_jobs.tasks.rendering.capture.scene_folder import has_photographs, make_scene
+
         config = self.job.data
         if config.factory or config.format != "auto":
             return None
         source = data_path(config.root, seconds(self.job.run.timeout), config.also_read)
-        if not source.is_file() and not self._is_unposed(source):
-            return None
+        if not source.is_file():
+            try:
+                self.layout  # noqa: B018
+                return None
+            except UnknownLayout:
+                if not has_photographs(source):
+                    raise
         return make_scene(source, job_file, self.job.run.local_cpus)
-
-    def _is_unposed(self, folder: Path) -> bool:
-        if not folder.is_dir():
-            return False
-        try:
-            self.layout  # noqa: B018
-        except UnknownLayout:
-            if len(photographs_in(folder)) < LEAST_IMAGES and (videos := [*files_below(folder, 1, _VIDEO_SUFFIXES)]):
-                raise InputError(f"{folder} has no poses; give one video, such as {videos[0]}, in its place.") from None
-            return len(photographs_in(folder)) >= LEAST_IMAGES
-        return False
 
     @property
     def samples_per_micro_batch(self) -> int:

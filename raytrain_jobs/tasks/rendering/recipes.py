@@ -41,13 +41,18 @@ def suggest(job: RenderingJob, layout: SceneLayout, views: list[View]) -> Sugges
 
 def _for_splats(job: RenderingJob, layout: SceneLayout, has_gpu: bool) -> Suggestions:
     # As many micro-batches as the grid has, so that the same numbers of workers can train it.
-    views = max(4, job.run.worker_range[1])
+    views, is_rendered = max(4, job.run.worker_range[1]), layout.background == "white"
     recipe: Suggestions = {
         "model.name": ("splats", "or grid, or nerf"),
         "model.budget": (500_000 if has_gpu else 50_000, "the most Gaussians"),
-        "model.sh_degree": (3 if has_gpu else 2 if layout.background == "white" else 1, "of the spherical harmonics"),
+        "model.sh_degree": (3 if has_gpu else 2 if is_rendered else 1, "of the spherical harmonics"),
         "train.steps": (7500 if has_gpu else 1000, ""),
     }
-    if job.micro_batch_size == job.train.batch_size == 1:
+    if not is_rendered:
+        recipe["model.exposure"] = (True, "for a camera that sets its own exposure")
+        recipe["model.random_background"] = (True, "keeps dark surfaces from turning transparent")
+    if has_gpu:
+        recipe["optimizer.lr"] = (0.0003, "scales the rates of all groups; long runs want lower ones")
+    if job.train.batch_size == 1:
         recipe["train.batch_size"] = (views, "views, over all workers")
     return recipe

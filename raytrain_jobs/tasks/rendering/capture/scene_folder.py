@@ -11,13 +11,15 @@ from pathlib import Path
 
 from raytrain_jobs.config.text_files import read_json
 from raytrain_jobs.data.listing import child, files_below, find_images, name_below
+from raytrain_jobs.data.validation import assume
 from raytrain_jobs.errors import InputError, RunError, name_some
 from raytrain_jobs.tasks.rendering.capture.frames import LEAST_IMAGES, LONGEST_SIDE, copy_photographs, write_frames
 
 log = logging.getLogger(__name__)
 
-_RECORD = "source.json"
+_RECORD = ".source.json"
 _ENOUGH = 0.8
+_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 _ADVICE = (
     "Walk slowly around the subject instead of turning on the spot, so that neighbouring images share two thirds of "
     "their view; use good light, and keep still, textured surroundings in the picture"
@@ -30,8 +32,16 @@ def photographs_in(folder: Path) -> list[Path]:
     return find_images(inner if inner and inner.is_dir() else folder)
 
 
-def make_scene(source: Path, job_file: Path, threads: int) -> tuple[Path, list[str]]:
-    """`source` is a video or a folder of photographs. Also returns what to tell the user."""
+def has_photographs(folder: Path) -> bool:
+    if len(photographs_in(folder)) >= LEAST_IMAGES:
+        return True
+    for video in files_below(folder, 1, _VIDEO_SUFFIXES):
+        raise InputError(f"{folder} has no poses; give one video, such as {video}, in its place.")
+    return False
+
+
+def make_scene(source: Path, job_file: Path, threads: int) -> Path:
+    """`source` is a video or a folder of photographs."""
     scene = job_file.with_name(f"{job_file.stem.lstrip('.')}-scene")
     if "://" not in str(source) and scene.resolve().is_relative_to(source.resolve()):
         raise InputError(f"The poses are kept beside the job, which is inside {source}; give an --out outside that.")
@@ -41,7 +51,9 @@ def make_scene(source: Path, job_file: Path, threads: int) -> tuple[Path, list[s
         record = read_json(scene / _RECORD) if (scene / _RECORD).is_file() else None
         if not isinstance(record, dict) or record.get("checksum") != checksum:
             raise InputError(f"{scene} exists, and is not made from {source}; choose another --out, or remove it.")
-        return scene, [*map(str, record.get("notes", [])), f"The poses in {scene.name} were solved before."]
+        for note in [*record.get("notes", []), f"The poses in {scene.name} were solved before."]:
+            assume(str(note))
+        return scene
     if find_spec("pycolmap") is None:
         raise InputError(
             f"{source} has no poses, and solving them needs pycolmap; install this package's [poses] extra."
@@ -65,7 +77,9 @@ def make_scene(source: Path, job_file: Path, threads: int) -> tuple[Path, list[s
             notes.append(f"That is few, so parts of the scene will be missing. Capture it again: {_ADVICE}.")
         (images.parent / _RECORD).write_text(json.dumps({"name": source.name, "checksum": checksum, "notes": notes}))
         images.parent.rename(scene)
-    return scene, notes
+    for note in notes:
+        assume(note)
+    return scene
 
 
 def _checksum(path: Path) -> int:
@@ -94,7 +108,7 @@ def _solve(folder: Path, settings: list[int]) -> tuple[int, int, float]:
         json.dumps(settings),
     ]
     (scratch := folder / "scratch").mkdir()
-    log_file = folder / "colmap.log"
+    log_file = folder / ".colmap.log"
     with log_file.open("wb") as errors, subprocess.Popen(program, stdout=subprocess.PIPE, stderr=errors) as process:
         try:
             for line in (line for line in process.stdout or () if line.startswith(b'["')):

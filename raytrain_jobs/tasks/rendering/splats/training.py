@@ -100,15 +100,16 @@ class SplatTraining(ViewTraining):
             truth = truth + (1 - view["alpha"].view(size) / 255) * (behind - background)
         image = developed(model.draw(camera, self._degree), behind, model.exposure_of(view["meta"]["index"]))
         usable = None if view["usable"] is None else view["usable"].view(size)
-        losses, error = self._losses(model, image, truth, usable)
+        losses, error = self._losses(image, truth, usable)
         values = truth.new_full((), truth.numel()) if usable is None else 3 * usable.sum()
         return losses, {"ray_squares": error.square().sum().double(), "ray_values": values.double()}
 
     def _losses(
-        self, model: SplatScene, image: Tensor, truth: Tensor, usable: Tensor | None
+        self, image: Tensor, truth: Tensor, usable: Tensor | None
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Also each pixel's error. Masked pixels count as right."""
-        image = image if usable is None else torch.where(usable, image, truth)
+        if usable is not None:  # both, as SSIM's window would else carry hidden colours out of the mask
+            image, truth = image * usable, truth * usable
         error = image - truth
         if self.own_loss:
             pair = (one.flatten(1).T if usable is None else one[:, usable].T for one in (image, truth))
@@ -131,7 +132,7 @@ class SplatTraining(ViewTraining):
         camera = batch["meta"]["camera"]
         maps, size = model.render_view(camera, None, model.exposure_near(camera)), (camera.lens.height, -1)
         image, truth = (colours.T.unflatten(1, size) for colours in (maps["rgb_map"], batch["colours"]))
-        losses = self._losses(model, image, truth, batch["scored"].view(size))[0]
+        losses = self._losses(image, truth, batch["scored"].view(size))[0]
         return StepResult(maps, losses.pop("loss"), losses)
 
     def tally(self, output: dict[str, Tensor], batch: Batch) -> Totals:
