@@ -32,6 +32,8 @@ def cases(bench: Bench) -> Iterator[tuple[str, Case]]:
             yield f"train/{name}/{precision}", partial(checks.trains_as_on_the_cpu, bench, name, precision)
     for name in some:
         yield f"resume/{name}", partial(checks.resumes_to_the_same_bits, bench, name)
+    for rasterizer in ("torch",) if bench.is_short else ("torch", "gsplat"):
+        yield f"splats/{rasterizer}", partial(checks.splats_are_drawn_as_on_the_cpu, bench, rasterizer)
     yield "out-of-memory", partial(checks.runs_out_of_memory, bench)
     for name in some:
         yield f"speed/{name}", partial(speed.beside_the_plain_loop, bench, name)

@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import os
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 
@@ -101,6 +102,21 @@ def resumes_to_the_same_bits(bench: Bench, name: str) -> dict:
     unbroken, job = raytrain_jobs.train(bench.small_job(name, *exact)), bench.small_job(name, *exact)
     raytrain_jobs.train(job, f"train.steps={steps}", "run.loader_processes=0")
     return require_same_bits(raytrain_jobs.train(job).run, unbroken.run)
+
+
+def splats_are_drawn_as_on_the_cpu(bench: Bench, rasterizer: str) -> dict:
+    """The first loss and gradient, and the score after densification, against the reference rasteriser on the CPU."""
+    if rasterizer == "gsplat" and find_spec("gsplat") is None:
+        raise Unsupported("gsplat is not installed")
+    steps, on_cpu = 6 if bench.is_short else _LEARNING_STEPS, ("model.rasterizer=torch", "run.gpu=false")
+    result = raytrain_jobs.train(bench.small_job("splats", f"model.rasterizer={rasterizer}", f"train.steps={steps}"))
+    reference, figures = raytrain_jobs.train(bench.small_job("splats", *on_cpu, "train.steps=1")).run, {}
+    for value in ("loss", "gradient_norm"):
+        figures |= require_close(f"first_{value}", *(curve(run, value)[1] for run in (result.run, reference)), 0.01)
+    gain = result.metrics["psnr"] - result.metrics["blank_psnr"]
+    require(gain > (1 if bench.is_short else 12), f"the PSNR is only {gain:.1f} dB above a blank image's")
+    scored = raytrain_jobs.eval(result.run, *on_cpu, weights="last")
+    return figures | require_close("val_psnr", result.metrics["psnr"], scored.metrics["psnr"], 0.005)
 
 
 def runs_out_of_memory(bench: Bench) -> dict:

@@ -26,8 +26,9 @@ from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
 from tests.person import write_person
 
 NAMES = ("segmentation", "counting", "grid", "nerf", "neural_body")
-_TASKS = {name: name if name in ("segmentation", "counting") else "rendering" for name in NAMES}
+_TASKS = {name: name if name in ("segmentation", "counting") else "rendering" for name in (*NAMES, "splats")}
 _WRITERS = {
+    "splats": partial(rendering_demo.write_data, train_count=16, val_count=2, side=32),
     "segmentation": partial(segmentation_demo.write_data, train_count=32, val_count=6),
     "counting": partial(counting_demo.write_data, train_count=32, val_count=4),
     "grid": partial(rendering_demo.write_data, train_count=16, val_count=2, side=32),
@@ -36,6 +37,7 @@ _WRITERS = {
 }
 _IMAGES, _RAYS = (f"train={{batch_size: {2 * size}, micro_batch_size: {size}}}" for size in (4, 256))
 _SMALL = {
+    "splats": ("train.batch_size=2", "model={name: splats, budget: 400}"),
     "segmentation": (
         *(_IMAGES, "data.augment.crop=64", "optimizer={name: adamw, lr: 0.005}"),
         "model={backbone: test_resnet, pretrained: false, head_channels: 16}",

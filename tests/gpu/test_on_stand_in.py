@@ -389,5 +389,5 @@ def test_the_short_form_of_the_gpu_benchmark_passes_without_ray(on_stand_in, tmp
     cases = {case["name"]: case for case in result["cases"]}
     assert (code, [case for case in cases.values() if case["state"] != "passed"]) == (0, [])
     kinds = Counter(name.partition("/")[0] for name in cases)
-    assert kinds == {"train": 7, "resume": 2, "out-of-memory": 1, "speed": 2, "two-ranks": 1, "compile": 1}
+    assert kinds == {"train": 7, "resume": 2, "splats": 1, "out-of-memory": 1, "speed": 2, "two-ranks": 1, "compile": 1}
     assert cases["speed/grid"]["ratio"] > 0

@@ -207,3 +207,10 @@ def test_the_drill_passes_a_task_whose_module_lies_beside_its_job_file(tiny_job,
     assert (result.identical, result.workers, result.steps) == (True, [1, 0], 12)
     assert 0 < result.recovery_seconds < 120
     assert not list((tmp_path / "runs").glob("[!.]*"))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_drill_passes_on_splats_across_densification(ray_cluster, tiny_job):
+    result = raytrain_jobs.drill(tiny_job("splats"), "run.workers=2")  # which densify after steps 3, 6 and 9
+    assert (result.identical, result.workers, result.steps) == (True, [2, 1], 12)
