@@ -27,7 +27,7 @@ from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.counting import demo as counting_demo
 from raytrain_jobs.tasks.rendering import demo as rendering_demo
 from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
-from tests.person import write_person
+from tests.person import write_person, write_snapshot
 from tests.tasks.counting import tiny as more_counting
 from tests.tasks.segmentation import tiny as more_segmentation
 
@@ -92,6 +92,7 @@ TINY_JOBS = {
     "rendering": _rendering_job({"name": "grid", "resolution": 8, "growth": [[4, 12]]}, 0.3),
     "nerf": _rendering_job({"name": "nerf", "width": 24, "depth": 6, "samples": 8, "fine_samples": 8}, 0.005),
     "body": _rendering_job({"name": "neural_body", "skip_empty": True, **_BODY}, 0.01),
+    "monocular": _rendering_job({"name": "neural_body", "skip_empty": True, **_BODY}, 0.01),
     "splats": lambda root: {
         "task": "rendering",
         "data": {"root": root},
@@ -136,6 +137,8 @@ def write_tiny_data(name, root):
             )
     elif name == "body":
         write_person(root)
+    elif name == "monocular":
+        write_snapshot(root)
     else:
         assert name in ("rendering", "nerf", "splats"), f"write_tiny_data has no data for {name}"
         rendering_demo.write_data(root, train_count=16, val_count=2, side=32)

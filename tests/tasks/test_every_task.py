@@ -22,6 +22,7 @@ LEARNED = {
     "rendering": (100, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 8),
     "nerf": (200, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 4),
     "body": (80, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 5),
+    "monocular": (50, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 5),
     "splats": (60, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 12),
     **more_counting.LEARNED,
     **more_segmentation.LEARNED,

@@ -32,7 +32,7 @@ def pinhole(width: int, height: int, focal: float) -> Lens:
     return Lens(width, height, focal, focal, (width - 1) / 2, (height - 1) / 2)
 
 
-def through(cameras: list[Camera], lens: Lens, count: int) -> list[Camera]:
+def through(cameras: list[Camera], focus: np.ndarray, lens: Lens, count: int) -> list[Camera]:
     """At an even pace, with the shake of a hand smoothed away."""
     origins, rotations = np.array([one.origin for one in cameras]), np.array([one.rotation for one in cameras])
     # A turn counts as the way that it moves the view.
@@ -40,12 +40,16 @@ def through(cameras: list[Camera], lens: Lens, count: int) -> list[Camera]:
     order = _tour(cdist(places, places)) if len(cameras) > 1 else np.zeros(2, int)
     stops = np.cumsum([0, *np.linalg.norm(np.diff(places[order], axis=0), axis=1) + 1e-9])
     times = np.linspace(0, stops[-1], count)
-    path = np.column_stack([np.interp(times, stops, along) for along in origins[order].T])
+    # What is interpolated is the point that they look at. Across a gap, a straight way would lead through the subject.
+    depths = ((focus - origins) * rotations[:, 2]).sum(axis=1, keepdims=True).clip(min=0)
+    targets = np.hstack([origins + depths * rotations[:, 2], depths])
+    path = np.column_stack([np.interp(times, stops, along) for along in targets[order].T])
     turns = Slerp(stops, Rotation.from_matrix(rotations[order]))(times).as_matrix()
     blur = count / max(10, len(cameras))
     path, turns = (gaussian_filter1d(values, blur, axis=0, mode="nearest") for values in (path, turns))
     turns = Rotation.from_matrix(turns).as_matrix()
-    return [Camera(lens, turn, -turn @ origin) for turn, origin in zip(turns, path, strict=True)]
+    origins = path[:, :3] - path[:, 3:] * turns[:, 2]
+    return [Camera(lens, turn, -turn @ origin) for turn, origin in zip(turns, origins, strict=True)]
 
 
 def _tour(distances: np.ndarray) -> np.ndarray:

@@ -95,6 +95,16 @@ def focus_of(cameras: list[Camera]) -> tuple[np.ndarray, float]:
     return focus, float(np.median(np.linalg.norm(origins - focus, axis=1))) or 1.0
 
 
+def level_up(cameras: list[Camera]) -> np.ndarray:
+    """People tilt a camera down, but seldom sideways. So up is at right angles to all x axes, where those differ."""
+    rights, mean_up = (
+        np.array([camera.rotation[0] for camera in cameras]),
+        -np.mean([c.rotation[1] for c in cameras], 0),
+    )
+    up = np.linalg.solve(rights.T @ rights / len(cameras) + 0.003 * np.eye(3), mean_up - 1e-3 * cameras[0].rotation[1])
+    return up / np.linalg.norm(up)
+
+
 def middle_pose(cameras: list[Camera]) -> np.ndarray:
     """World to camera, 4 x 4."""
     rotation = Rotation.from_matrix([camera.rotation for camera in cameras]).mean().as_matrix()

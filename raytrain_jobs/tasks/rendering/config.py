@@ -59,8 +59,10 @@ class RenderDataConfig(ReadingSection, DataSection, FactorySection):
     """For a person, counted from 0; the others are held out. By default four, evenly spaced."""
     frames: Annotated[list[Whole], Field(min_length=2, max_length=2)] | None = None
     """For a person: the first and last frame to use, counted from 0."""
+    test_frames: Annotated[list[Whole], Field(min_length=2, max_length=2)] | None = None
+    """For a person: the first and last of later frames, whose poses are never trained on. They are the test split."""
     val_frame_step: Count = 30
-    """For a person: held-out cameras are scored on every so many frames."""
+    """For a person: every so many frames are scored."""
     silhouette_share: Probability = 0.5
     """For a person: the share of rays drawn from the silhouette; the others come from the whole box."""
     boundary_band: Whole = 5
@@ -217,7 +219,7 @@ class RenderLossConfig(FactorySection):
 class RenderingJob(Job):
     default_micro_batch_size = 1024
     inference_keys = ("data.root", "model.chunk", "model.supersampling", "model.mesh_voxel", "model.mesh_density")
-    inference_keys += ("model.rasterizer",)  # type: ignore[assignment]
+    inference_keys += ("model.rasterizer", "data.test_frames")  # type: ignore[assignment]
 
     data: RenderDataConfig
     model: Annotated[Grid | Nerf | NeuralBody | Splats, Field(discriminator="name")]

@@ -70,7 +70,7 @@ class RenderingData(TaskData[RenderingJob], NamesItsFiles, PreparesInput):
         job = self.job.model_copy(deep=True)
         (config := job.data).skip_faulty = left_out
         format, found = read_data("rendering", job, self.root, SceneLayout, partial(_own_view, config))
-        format.refuse_unused(config, ["holdout_every"] if "frames" in format.keys else PERSON_KEYS)
+        format.refuse_unused(config, [*PERSON_KEYS, *["holdout_every"] * ("frames" in format.keys)])
         format.refuse_unused(config, ["colmap_model"])
         if isinstance(found, SceneLayout):
             format.refuse_unused(config, ["exif", "masks", "poses"])

@@ -18,6 +18,7 @@ from raytrain_jobs.inference.outputs import refuse_to_overwrite, signed
 from raytrain_jobs.inference.predictor import HasViewer, Predictor, PredictRequest
 from raytrain_jobs.inference.video import mp4_bytes
 from raytrain_jobs.storage.folder import write_whole
+from raytrain_jobs.tasks.rendering.bodies import Motion, posed
 from raytrain_jobs.tasks.rendering.camera_paths import (
     FRAME_RATE,
     MOST_SECONDS,
@@ -94,7 +95,7 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         if request.fly_through:
             cameras = self.training_cameras()
             count = math.ceil(FRAME_RATE * (seconds or min(max(len(cameras) / 6, _ORBIT_SECONDS), 30)))
-            films["fly-through"] = Film(through(cameras, next(rig.orbit(1)).lens, count))
+            films["fly-through"] = Film(through(cameras, rig.focus, next(rig.orbit(1)).lens, count))
         return {name: (_in_time(self.model, film.cameras), film.rate) for name, film in films.items()}
 
     def _nerfstudio_file(self) -> Frame:
@@ -148,7 +149,7 @@ def _frame(model: Renderer, camera: Camera, pose: Pose | None, width: int | None
 
 
 def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> Shot:
-    """An entry of a camera file may say which `frame` of a person it shows; by default the first."""
+    """An entry of a camera file may say which `frame` of a person it shows, or bring a pose of its own."""
     poses, first = model.rig.poses(), config.first_frame
     moment = int(frame.get("frame", first)) - first if poses[0] else 0
     if not 0 <= moment < len(poses):
@@ -156,10 +157,28 @@ def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> Shot:
     stored_size = [round(side / config.scale) for side in model.rig.size]  # for a file that states none
     camera = in_field_coordinates(frame_camera(frame, stored_size[0], stored_size[1], config), config)
     camera = camera if config.reading == 1 else replace(camera, lens=with_true_rays(camera.lens))
-    return _at_size(camera, *model.rig.size), poses[moment]
+    pose = poses[moment]
+    if "vertices" in frame:  # it has the looks of its frame, or else of the last
+        looks = moment if "frame" in frame else len(poses) - 1
+        pose = _fitting(model, posed(looks, frame["vertices"], frame["Rh"], frame["Th"]), "The camera's entry")
+    return _at_size(camera, *model.rig.size), pose
+
+
+def _fitting(model: Renderer, pose: Pose, source: object) -> Pose:
+    if not len(bodies := model.rig.bodies):
+        raise InputError(f"{source} has a person's vertices, but the run is of a still scene; give cameras alone.")
+    if len(pose.vertices) != (count := bodies.shape[1] - 4):
+        raise InputError(f"{source} has {len(pose.vertices)} vertices; give the {count} of the body that was trained.")
+    return pose
 
 
 def read_shots(model: Renderer, config: RenderDataConfig, source: Path) -> tuple[list[Frame], list[Shot]]:
+    """Of a camera file, or of a folder of poses, which the first training camera then looks at."""
+    if source.is_dir() and (motion := Motion(source)).folder.is_dir():
+        numbers, last = motion.numbers(), len(model.rig.bodies) - 1
+        poses = [_fitting(model, motion.pose(number, last), motion.files(number)[0]) for number in numbers]
+        camera = next(chain(model.rig.training_cameras(), model.rig.orbit(1)))
+        return [{"file_path": f"pose{number:04d}"} for number in numbers], [(camera, pose) for pose in poses]
     if source.is_dir():
         raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")
     frames, shots = read_frames(source, config)[1], []

@@ -63,13 +63,18 @@ class Rig(nn.Module):
         """Of each frame. A still scene has one moment."""
         return [Pose(frame, rows[4:], rows[:3], rows[3]) for frame, rows in enumerate(self.bodies.cpu())] or [None]
 
-    def remember(self, cameras: list[Camera], depth: float | None, poses: list[Pose]) -> None:
+    def remember(
+        self, cameras: list[Camera], depth: float | None, poses: list[Pose], up: np.ndarray | None = None
+    ) -> None:
         """Cameras that face one way look at no one point, so the scene's `depth` gives the focus."""
         if poses:
             self.bodies = torch.stack([torch.cat([p.rotation, p.translation[None], p.vertices]) for p in poses])
         self.list_cameras(cameras)
         focus = np.mean([c.origin + depth * c.rotation[2] for c in cameras], axis=0) if depth else focus_of(cameras)[0]
-        up = _unit(-np.mean([camera.rotation[1] for camera in cameras], axis=0) - 1e-3 * cameras[0].rotation[1])
+        is_monocular = bool(poses) and len(self.cameras) == 1  # then it is the person who shows every side
+        focus = self.bodies[:, 4:].mean((0, 1)).double().numpy() if is_monocular else focus
+        if up is None:  # the fields' distortion loss is scaled by the orbit's radius, so theirs must stay as it is
+            up = _unit(-np.mean([camera.rotation[1] for camera in cameras], axis=0) - 1e-3 * cameras[0].rotation[1])
         offsets = np.array([camera.origin for camera in cameras]) - focus
         heights = offsets @ up
         level = offsets - heights[:, None] * up
@@ -84,7 +89,7 @@ class Rig(nn.Module):
         self.optics.copy_(torch.tensor([lens.width, lens.height, lens.fx]))
         axes = np.array([focus, np.median(heights) * up, radius * start, radius * np.cross(up, start)])
         self.axes.copy_(torch.tensor(axes))
-        self.sweep.fill_(2 * math.pi - (gaps.max() if gaps.max() > _WIDEST_GAP else 0))
+        self.sweep.fill_(2 * math.pi - (gaps.max() if gaps.max() > _WIDEST_GAP and not is_monocular else 0))
 
     @property
     def size(self) -> tuple[int, int]:

@@ -59,8 +59,9 @@ class Viewer:
         """A click on it looks through that camera."""
         position, turn = self._on_page(camera.origin), Rotation.from_matrix(camera.rotation.T).as_quat()[[3, 0, 1, 2]]
         shape = _field_of_view(camera), camera.lens.width / camera.lens.height
+        look = {"scale": 0.1, "thickness": 2, "thickness_units": "screen", "color": (255, 120, 0)}
         frustum = self._server.scene.add_camera_frustum(
-            f"/cameras/{number}", *shape, scale=0.08, color=(255, 120, 0), wxyz=turn, position=position
+            f"/cameras/{number}", *shape, wxyz=turn, position=position, **look
         )
 
         @frustum.on_click

@@ -18,7 +18,7 @@ from raytrain_jobs.tasks.rendering.config import Exif, RenderDataConfig
 
 log = logging.getLogger(__name__)
 
-PERSON_KEYS = ("train_cameras", "frames", "val_frame_step", "silhouette_share", "boundary_band")
+PERSON_KEYS = ("train_cameras", "frames", "test_frames", "val_frame_step", "silhouette_share", "boundary_band")
 _BODY_PADDING = 0.05  # metres
 
 
@@ -119,7 +119,7 @@ class SceneLayout:
     @property
     def has_matrices(self) -> bool:
         """Whether the poses came as a `transform_matrix`, which `data.poses` describes."""
-        return self.format not in ("colmap", "llff", "zju_mocap", "easymocap")
+        return self.format not in ("colmap", "llff", "zju_mocap", "easymocap", "people_snapshot")
 
 
 def with_validation(splits: dict[str, list[View]], config: RenderDataConfig) -> dict[str, list[View]]:

@@ -10,6 +10,7 @@ from scipy.spatial import procrustes
 import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.tasks.rendering.capture import frames, scene_folder
+from raytrain_jobs.tasks.rendering.capture.pairs import loop_pairs
 from raytrain_jobs.tasks.rendering.demo import looking_at_origin
 from tests.support import save_image, write
 from tests.tasks.rendering import captures
@@ -113,3 +114,10 @@ def test_what_cannot_be_posed_is_refused_and_leaves_nothing(tmp_path):
         with pytest.raises(InputError, match=sentence):
             raytrain_jobs.init("rendering", source, out=tmp_path / "job.yaml")
     assert [*tmp_path.iterdir()] == [data]
+
+
+def test_loops_are_closed_between_frames_that_look_the_same_way_and_never_across():
+    poses = np.array([looking_at_origin(2 * np.pi * number / 20, 0.3) for number in range(40)])  # twice round
+    pairs = loop_pairs([*range(40)], poses[:, :3, 3], -poses[:, :3, 2])
+    assert {(number, number + 20) for number in range(20)} <= set(pairs)
+    assert {second - first for first, second in pairs} <= {18, 19, 20, 21, 22, 38, 39}

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -54,7 +55,8 @@ def test_the_optimisers_state_follows_the_gaussians(tiny_job, monkeypatch):
     adapt, found = _Loop.adapt_model, []
 
     def moments(loop):
-        return loop.state.model.colours.detach().clone(), loop.state.optimizer.state[loop.state.model.colours].copy()
+        turns = loop.state.model.rotations
+        return turns.detach().clone(), copy.deepcopy(loop.state.optimizer.state[turns])
 
     def watched(loop):
         before = moments(loop)
@@ -63,10 +65,11 @@ def test_the_optimisers_state_follows_the_gaussians(tiny_job, monkeypatch):
 
     monkeypatch.setattr(_Loop, "adapt_model", watched)
     raytrain_jobs.train(tiny_job("splats"))
-    (((colours, old), (new_colours, new)),) = found
-    same = (new_colours[:, None] == colours).all(2)
-    is_single = same.sum(0)[source := same.int().argmax(1)] == 1
-    assert len(new_colours) > len(colours) > is_single.sum() > 30
+    (((turns, old), (new_turns, new)),) = found
+    same = (new_turns[:, None] == turns).all(2)
+    source = same.int().argmax(1)
+    is_single = same.sum(0)[source] == 1
+    assert len(new_turns) > len(turns) > is_single.sum() > 30
     for slot in ("exp_avg", "exp_avg_sq"):
         assert torch.equal(new[slot][is_single], old[slot][source[is_single]])
         assert new[slot][is_single].any()

@@ -13,7 +13,7 @@ from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
 from raytrain_jobs.inference.video import mp4_bytes
 from raytrain_jobs.tasks.rendering.camera_paths import pinhole, through
-from raytrain_jobs.tasks.rendering.cameras import Camera
+from raytrain_jobs.tasks.rendering.cameras import Camera, level_up
 from raytrain_jobs.tasks.rendering.demo import FIELD_OF_VIEW, looking_at_origin
 from tests.support import REPOSITORY, mutations, write
 
@@ -72,13 +72,15 @@ def test_the_path_passes_the_cameras_in_turn_at_an_even_pace(is_shuffled):
     angles = np.linspace(0, 2, 20) ** 2
     order = np.random.RandomState(0).permutation(20) if is_shuffled else np.arange(20)
     cameras = [Camera.from_opengl(None, looking_at_origin(angle, 0.3)) for angle in angles[order]]
-    path = through(cameras, pinhole(8, 8, 8), 200)
+    path = through(cameras, np.zeros(3), pinhole(8, 8, 8), 200)
     places = np.array([camera.origin for camera in path])
     steps = np.linalg.norm(np.diff(places, axis=0), axis=1)
     assert steps.sum() == pytest.approx(4 * 4 * math.cos(0.3), rel=0.1)
     assert steps[30:-30].max() < 1.1 * steps[30:-30].min()
     assert min(-camera.rotation[2] @ camera.origin / np.linalg.norm(camera.origin) for camera in path) > 0.999
-    assert len(through(cameras[:1], pinhole(8, 8, 8), 5)) == 5
+    assert len(through(cameras[:1], np.zeros(3), pinhole(8, 8, 8), 5)) == 5
+    across_a_cut = through([cameras[order.argmin()], cameras[abs(angles[order] - 2.8).argmin()]], np.zeros(3), None, 9)
+    assert [np.linalg.norm(camera.origin) for camera in across_a_cut] == pytest.approx([4] * 9)
 
 
 @pytest.mark.parametrize("is_normalised", [False, True])
@@ -129,3 +131,9 @@ def test_bad_paths_and_options_are_refused(trained, tiny_data, tmp_path):
         raytrain_jobs.predict(trained("custom"), out=tmp_path, fly_through=True)
     raytrain_jobs.predict(run, tiny_data("rendering") / "transforms_val.json", ONE, out=tmp_path / "val.mp4")
     assert len(watched(tmp_path / "val.mp4")[0]) == 2
+
+
+def test_up_is_level_for_cameras_that_look_down_from_one_side():
+    cameras = [Camera.from_opengl(None, looking_at_origin(angle, 0.8)) for angle in np.linspace(0, 2, 9)]
+    assert level_up(cameras) == pytest.approx([0, 0, 1], abs=0.03)
+    assert level_up(cameras[:1]) == pytest.approx(-cameras[0].rotation[1])

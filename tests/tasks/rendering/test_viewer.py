@@ -60,6 +60,7 @@ def test_a_browser_shows_the_scene_and_its_cameras_and_follows_the_training(tiny
             page.set_viewport_size({"width": 780, "height": 240})
             page.goto(f"http://127.0.0.1:{port}")
             expect(status := page.locator("input[disabled]")).to_have_value("step 100", timeout=60_000)
+            page.add_style_tag(content="[role=alert] {display: none}")  # viser's notice of WebGL without a GPU
             red, orange = (170, 50, 40), (255, 120, 0)  # the large ball, and the cameras
             wait_for(lambda: share_of(seen(page), red) > 0.01 and share_of(seen(page), orange) > 0, 60)
             page.get_by_role("checkbox").click()

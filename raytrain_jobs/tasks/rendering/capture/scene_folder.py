@@ -100,13 +100,7 @@ def _passed_over(source: Path, photographs: list[Path]) -> list[str]:
 
 def _solve(folder: Path, settings: list[int]) -> tuple[int, int, float]:
     """The images that were placed, the points, and their mean error."""
-    program = [
-        sys.executable,
-        "-P",
-        str(Path(__file__).with_name("colmap_process.py")),
-        str(folder),
-        json.dumps(settings),
-    ]
+    program = [sys.executable, "-P", "-m", f"{__package__}.colmap_process", str(folder), json.dumps(settings)]
     (scratch := folder / "scratch").mkdir()
     log_file = folder / ".colmap.log"
     with log_file.open("wb") as errors, subprocess.Popen(program, stdout=subprocess.PIPE, stderr=errors) as process:

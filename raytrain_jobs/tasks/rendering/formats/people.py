@@ -1,9 +1,6 @@
-"""ZJU-MoCap and EasyMocap: calibrated cameras around a moving person, with posed vertices."""
+"""ZJU-MoCap, EasyMocap and People-Snapshot: a moving person before calibrated cameras, with posed vertices."""
 
-import io
-import pickle
 import re
-from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,92 +10,124 @@ from scipy.spatial.transform import Rotation
 from raytrain_jobs.config.text_files import MOST_BYTES, parse_yaml, read_text
 from raytrain_jobs.data.images import upright_size
 from raytrain_jobs.data.listing import IMAGE_SUFFIXES, child, find_images
-from raytrain_jobs.data.registry import data_format
+from raytrain_jobs.data.registry import LATER, data_format
 from raytrain_jobs.data.validation import assume, checking
-from raytrain_jobs.errors import InputError, explained
+from raytrain_jobs.errors import InputError
+from raytrain_jobs.tasks.rendering.bodies import ArraysOnly, Motion, load_pickled, reading
 from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig
 from raytrain_jobs.tasks.rendering.lenses import Lens
-from raytrain_jobs.tasks.rendering.views import PERSON_KEYS, Pose, SceneLayout, View
-
-_ALLOWED = {"numpy": ("ndarray", "dtype"), "numpy._core.multiarray": ("_reconstruct", "scalar")}
-_MALFORMED = (OSError, EOFError, LookupError, TypeError, ValueError, AttributeError, pickle.UnpicklingError)
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        module = module.replace("numpy.core", "numpy._core")  # NumPy 1's name
-        if name not in _ALLOWED.get(module, ()):
-            raise pickle.UnpicklingError(f"it holds {module}.{name}, and only NumPy arrays are loaded")
-        return super().find_class(module, name)
-
-
-def reading(path: Path) -> AbstractContextManager[None]:
-    return explained(_MALFORMED, f"Cannot read {path}", "save it as ZJU-MoCap does")
-
-
-def load_pickled(path: Path) -> Any:
-    """`numpy.load` would run whatever code the file names."""
-    with reading(path), path.open("rb") as file:
-        major, _ = np.lib.format.read_magic(file)
-        (np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0)(file)
-        return _ArraysOnly(file, encoding="latin1").load().item()
+from raytrain_jobs.tasks.rendering.views import PERSON_KEYS, SceneLayout, View
 
 
 def read_sequence(
     sources: list[Path], frames: list[list[PurePosixPath]], cameras: list[Camera], config: RenderDataConfig
 ) -> SceneLayout:
     """`frames` has each camera's image. Without vertices, the first frame in use is a still scene."""
-    root = sources[0].parent
-    count, has_poses = len(cameras), any((root / name).is_dir() for name in ("vertices", "new_vertices"))
-    first, last = config.frames or (0, len(frames) - 1)
-    if not first <= last < len(frames):
-        raise InputError(f"data.frames is {config.frames}; give [first, last], from 0 to {len(frames) - 1}.")
+    root, count = sources[0].parent, len(cameras)
+    first, last = _frames_in_use(config, len(frames))
     training = config.train_cameras or list(range(0, count, max(2, -(-count // 4))))
     if max(training) >= count or len(set(training)) == count:
         raise InputError(f"data.train_cameras is {training}; name some, but not all, of 0 to {count - 1}.")
-
-    if not has_poses:
+    if not Motion(root).folder.is_dir():
+        if config.test_frames:
+            raise InputError(f"data.test_frames needs posed vertices, and {root} has no vertices/ folder; remove it.")
         assume(f"{root} has no vertices/ folder, so frame {first} is taken as a still scene (data.frames).")
         last = first
-    splits: dict[str, list[View]] = {"train": [], "val": []}
-    for frame, images in enumerate(frames[first : last + 1]):
-        with checking(root / images[0]):
-            files = _pose_files(root, images[0]) if has_poses else ()
-            sources, pose = [*sources, *files], _pose(*files, frame) if files else None
-            for number, image in enumerate(images):
-                if number in training or frame % config.val_frame_step == 0:
-                    name, mask = f"frame{first + frame:04d}_view{number:04d}", _mask(root, image) if pose else None
-                    view = View(name, root / image, cameras[number], mask, pose)
-                    splits["train" if number in training else "val"] += [] if config.skips(name) else [view]
-    return SceneLayout(splits, near=0.0 if has_poses else None, folder=root, sources=sources)
+    held_out, step = sorted(set(range(count)).difference(training)), config.val_frame_step
+    shots = {"train": (range(first, last + 1), sorted(set(training))), "val": (range(first, last + 1, step), held_out)}
+    if config.test_frames:
+        shots["test"] = _test_frames(config, last + 1, len(frames)), held_out
+    return _layout(sources, frames, cameras, shots, config)
+
+
+def _frames_in_use(config: RenderDataConfig, count: int) -> tuple[int, int]:
+    first, last = config.frames or (0, (config.test_frames[0] if config.test_frames else count) - 1)
+    if not first <= last < count:
+        key = "frames" if config.frames else "test_frames"
+        raise InputError(f"data.{key} is {getattr(config, key)}; give [first, last], from 0 to {count - 1}.")
+    return first, last
+
+
+def _test_frames(config: RenderDataConfig, least: int, count: int) -> range:
+    first, last = config.test_frames or (0, 0)
+    if not least <= first <= last < count:
+        fix = f"give [first, last], from {least} to {count - 1}" if least < count else "end data.frames earlier"
+        raise InputError(f"data.test_frames is {config.test_frames}, but must follow the frames in use; {fix}.")
+    return range(first, last + 1, config.val_frame_step)
+
+
+def _layout(
+    sources: list[Path],
+    frames: list[list[PurePosixPath]],
+    cameras: list[Camera],
+    shots: dict[str, tuple[range, list[int]]],
+    config: RenderDataConfig,
+) -> SceneLayout:
+    """`shots` has each split's frames and cameras."""
+    root, splits = sources[0].parent, {split: list[View]() for split in shots}
+    has_poses = (motion := Motion(root)).folder.is_dir()
+    for frame in sorted({frame for numbers, _ in shots.values() for frame in numbers}):
+        with checking(root / frames[frame][0]):
+            pose = None
+            if has_poses:
+                number = _number_of(root / frames[frame][0])
+                sources, pose = [*sources, *motion.files(number)], motion.pose(number, frame - config.first_frame)
+            for split, (numbers, of_cameras) in shots.items():
+                for camera in of_cameras if frame in numbers else ():
+                    name, image = f"frame{frame:04d}_view{camera:04d}", frames[frame][camera]
+                    view = View(name, root / image, cameras[camera], _mask(root, image) if pose else None, pose)
+                    splits[split] += [] if config.skips(name) else [view]
+    return SceneLayout(splits, near=0.0 if has_poses else None, folder=root, sources=[*dict.fromkeys(sources)])
 
 
 def _mask(root: Path, image: PurePosixPath) -> Path:
     folder = child(root, "mask_cihp", "mask", "masks") or root / "mask_cihp"
-    names = [image, *[PurePosixPath(*image.parts[1:])] * (image.parts[0] == "images")]
+    names = [image, *[PurePosixPath(*image.parts[1:])] * (image.parts[0] in ("images", "image"))]
     spellings = (folder / name.with_suffix(suffix) for suffix in (".png", *sorted(IMAGE_SUFFIXES)) for name in names)
     return next((path for path in spellings if path.is_file()), folder / names[-1].with_suffix(".png"))
 
 
-def _pose_files(root: Path, image: PurePosixPath) -> tuple[Path, Path]:
+def _number_of(image: Path) -> int:
     # Subjects 313 and 315 have the frame's number in the fifth field of a long name.
-    with reading(root / image):
-        file = f"{int(image.stem if image.stem.isdigit() else image.stem.split('_')[4])}.npy"
-    fit = "" if (root / "vertices").is_dir() else "new_"
-    return root / f"{fit}vertices" / file, root / f"{fit}params" / file
+    with reading(image):
+        return int(image.stem if image.stem.isdigit() else image.stem.split("_")[4])
 
 
-def _pose(vertices_path: Path, parameters_path: Path, frame: int) -> Pose:
-    with reading(vertices_path):
-        vertices = np.load(io.BytesIO(vertices_path.read_bytes())).reshape(-1, 3)
-        if len(vertices) < 2 or not np.isfinite(vertices).all():
-            raise ValueError("it needs finite vertices")
-    parameters = load_pickled(parameters_path)
-    with reading(parameters_path):
-        rotation = Rotation.from_rotvec(np.array(parameters["Rh"]).reshape(3)).as_matrix()
-        translation = np.array(parameters["Th"]).reshape(3)
-    return Pose.from_arrays(frame, vertices, rotation, translation)
+@data_format(
+    "people_snapshot",
+    tasks=["rendering"],
+    looks_like="camera.pkl, params.npy, image/, mask/ and vertices/",
+    keys=[key for key in PERSON_KEYS if key != "train_cameras"],
+    order=LATER,
+)
+def read_people_snapshot(root: Path, config: RenderDataConfig) -> SceneLayout | None:
+    """One camera, so it is the frames after those in use that are held out."""
+    if not (path := root / "camera.pkl").is_file():
+        return None
+    if not Motion(root).folder.is_dir() or not (images := sorted(find_images(root / "image"), key=_number_of)):
+        fix = "make them with Neural Body's tools/process_snapshot.py, which needs SMPL"
+        raise InputError(f"{root} is a People-Snapshot sequence without its frames or posed vertices; {fix}.")
+    with reading(path), path.open("rb") as file:
+        stored, (height, width) = ArraysOnly(file, encoding="latin1").load(), upright_size(images[0])
+        focal, centre, distortion = (np.array(stored[f"camera_{key}"], np.float64).ravel().tolist() for key in "fck")
+        (fx, fy), (cx, cy), (k1, k2, p1, p2, k3) = focal, centre, distortion
+        if not (np.isfinite([*focal, *centre, *distortion]).all() and min(focal) > 0):
+            raise ValueError("it needs finite numbers, and positive focal lengths")
+    camera = Camera(Lens(width, height, fx, fy, cx, cy, distortion=(k1, k2, p1, p2, k3)), np.eye(3), np.zeros(3))
+    first, last = _frames_in_use(config, len(images))
+    end = config.test_frames[0] if config.test_frames else len(images)
+    last -= 0 if config.frames else -(-end // 8)
+    shots = {"train": (range(first, last + 1), [0]), "val": (range(last + 1, end, config.val_frame_step), [0])}
+    if config.test_frames:
+        shots["test"] = _test_frames(config, last + 1, len(images)), [0]
+    if not shots["train"][0] or not shots["val"][0]:
+        problem = f"{root} has one camera, so some of its first {end} frames must be left for validation"
+        raise InputError(f"{problem}; end data.frames before frame {end - 1}.")
+    assume(f"With one camera, frames {first} to {last} train, and {last + 1} to {end - 1} validate (data.frames).")
+    return _layout(
+        [path], [[PurePosixPath(*image.relative_to(root).parts)] for image in images], [camera], shots, config
+    )
 
 
 @data_format("zju_mocap", tasks=["rendering"], looks_like="annots.npy", keys=PERSON_KEYS, order=50)

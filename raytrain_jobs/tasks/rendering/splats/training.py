@@ -12,7 +12,7 @@ from raytrain_jobs.engine.optimizers import learning_rate
 from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.engine.task import Batch, MovedRows, StepResult, Totals
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.rendering.cameras import face_forward
+from raytrain_jobs.tasks.rendering.cameras import face_forward, level_up
 from raytrain_jobs.tasks.rendering.config import Splats
 from raytrain_jobs.tasks.rendering.splats import mcmc, ssim
 from raytrain_jobs.tasks.rendering.splats.gaussians import Gaussians
@@ -44,7 +44,8 @@ class SplatTraining(ViewTraining):
             layout, cameras = self.data.layout, [scaled_camera(v, self.job.data) for v in self.data.records("train")]
             scene.set_unit(unit := scene_unit(cameras, layout))
             scene.replace(first_gaussians(self.job, layout, unit))
-            scene.rig.remember(cameras, unit if layout.depths and face_forward(cameras, layout.depths[0]) else None, [])
+            depth = unit if layout.depths and face_forward(cameras, layout.depths[0]) else None
+            scene.rig.remember(cameras, depth, [], level_up(cameras))
             if scene.exposures is not None:
                 scene.exposures = nn.Parameter(torch.zeros(len(cameras), 2, 3))
         return scene
@@ -104,9 +105,7 @@ class SplatTraining(ViewTraining):
         values = truth.new_full((), truth.numel()) if usable is None else 3 * usable.sum()
         return losses, {"ray_squares": error.square().sum().double(), "ray_values": values.double()}
 
-    def _losses(
-        self, image: Tensor, truth: Tensor, usable: Tensor | None
-    ) -> tuple[dict[str, Tensor], Tensor]:
+    def _losses(self, image: Tensor, truth: Tensor, usable: Tensor | None) -> tuple[dict[str, Tensor], Tensor]:
         """Also each pixel's error. Masked pixels count as right."""
         if usable is not None:  # both, as SSIM's window would else carry hidden colours out of the mask
             image, truth = image * usable, truth * usable
