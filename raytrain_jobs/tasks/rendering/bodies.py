@@ -13,6 +13,7 @@ from raytrain_jobs.data.listing import entries
 from raytrain_jobs.errors import InputError, explained
 from raytrain_jobs.tasks.rendering.views import Pose
 
+_ALLOWED: dict[str, tuple[str, ...]]
 _ALLOWED = {"numpy": ("ndarray", "dtype"), "numpy._core.multiarray": ("_reconstruct", "scalar")}
 _ALLOWED |= {"numpy._core.numeric": ("_frombuffer",), "_codecs": ("encode",)}  # as protocols 5 and 2 store bytes
 _MALFORMED: tuple[type[Exception], ...]

@@ -81,7 +81,7 @@ def read_camera_path(path: Path, applied: dict[str, Any]) -> Film:
             raise InputError(f"{path} has the camera_type {kind}; set it to perspective.")
         if content.get("crop"):
             log.warning("The crop in %s is not applied.", path)
-        width, height, cameras = int(content["render_width"]), int(content["render_height"]), []
+        width, height, cameras = int(content["render_width"]), int(content["render_height"]), list[Camera]()
         for entry in content["camera_path"]:
             pose, angle = np.array(entry["camera_to_world"], np.float64).reshape(4, 4), math.radians(entry["fov"])
             if not (0 < angle < math.pi and np.isfinite(pose).all() and np.linalg.det(pose[:3, :3]) > 1e-12):

@@ -36,7 +36,7 @@ def export_meshes(model: Renderer | SplatScene, job: RenderingJob, data: Renderi
     for pose in poses[:1] if is_file else poses:
         name = f"frame{job.data.first_frame + pose.frame:04d}.ply" if pose else "mesh.ply"
         trained = data.records("train") if pose else []
-        views = [view for view in trained if view.pose and view.pose.frame == pose.frame]
+        views = [view for view in trained if pose and view.pose and view.pose.frame == pose.frame]
         write_mesh(model, job, views, out if is_file else out / name)
         yield out if is_file else out / name
 

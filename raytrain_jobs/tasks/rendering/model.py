@@ -80,4 +80,5 @@ def _build_field(job: RenderingJob, poses: list[Pose]) -> RadianceField:
     box, near = torch.from_numpy(corners).float(), cast(float, job.data.near)
     if isinstance(job.model, Grid):
         return VoxelGrid(job.model, box, near)
-    return NerfField(cast(Nerf, job.model), box, near, partial(own_module, job) if job.model.factory else None)
+    config = cast(Nerf, job.model)
+    return NerfField(config, box, near, partial(own_module, job) if config.factory else None)

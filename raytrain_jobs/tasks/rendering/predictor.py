@@ -18,7 +18,6 @@ from raytrain_jobs.inference.outputs import refuse_to_overwrite, signed
 from raytrain_jobs.inference.predictor import HasViewer, Predictor, PredictRequest
 from raytrain_jobs.inference.video import mp4_bytes
 from raytrain_jobs.storage.folder import write_whole
-from raytrain_jobs.tasks.rendering.bodies import Motion, posed
 from raytrain_jobs.tasks.rendering.camera_paths import (
     FRAME_RATE,
     MOST_SECONDS,
@@ -32,18 +31,17 @@ from raytrain_jobs.tasks.rendering.camera_paths import (
 from raytrain_jobs.tasks.rendering.cameras import Camera
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob, Splats
 from raytrain_jobs.tasks.rendering.data import RenderingData
-from raytrain_jobs.tasks.rendering.frames import Frame, frame_camera, frame_name, read_frames, reading_frame
-from raytrain_jobs.tasks.rendering.lenses import with_true_rays
+from raytrain_jobs.tasks.rendering.frames import Frame, frame_name, reading_frame
 from raytrain_jobs.tasks.rendering.meshes import export_meshes
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.pixels import colour_picture, depth_picture
+from raytrain_jobs.tasks.rendering.shots import Shot, in_time, read_shots, shot_of
 from raytrain_jobs.tasks.rendering.splats.files import write_splats
 from raytrain_jobs.tasks.rendering.views import Pose, in_field_coordinates, scaled_camera
 
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
 _ORBIT_SECONDS = 6
-Shot = tuple[Camera, Pose | None]
 
 
 class RenderingPredictor(Predictor[RenderingJob], HasViewer):
@@ -74,7 +72,9 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         stills = chain(views, render_orbit(model, out) if request.orbit and not is_file else ())
         written = list(dict.fromkeys(request.with_progress(stills, "Rendering")))
         for path, (shots, rate) in zip(files, films.values(), strict=True):
-            frames = (_frame(model, *shot, request.width) for shot in request.with_progress(shots, "Rendering"))
+            frames = (
+                _frame(model, camera, pose, request.width) for camera, pose in request.with_progress(shots, "Rendering")
+            )
             write_whole(path, mp4_bytes(frames, rate))
         return written + files, []
 
@@ -96,7 +96,7 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
             cameras = self.training_cameras()
             count = math.ceil(FRAME_RATE * (seconds or min(max(len(cameras) / 6, _ORBIT_SECONDS), 30)))
             films["fly-through"] = Film(through(cameras, rig.focus, next(rig.orbit(1)).lens, count))
-        return {name: (_in_time(self.model, film.cameras), film.rate) for name, film in films.items()}
+        return {name: (in_time(self.model, film.cameras), film.rate) for name, film in films.items()}
 
     def _nerfstudio_file(self) -> Frame:
         """The top of the data's transforms.json, which says how its poses were turned from COLMAP's."""
@@ -136,56 +136,10 @@ def _check_video_options(request: PredictRequest, is_file: bool, is_path: bool) 
             raise InputError(f"--{name} is {value}; give more than 0, and at most {most}.")
 
 
-def _in_time(model: Renderer, cameras: list[Camera]) -> list[Shot]:
-    """A person moves through all frames on the way."""
-    poses = model.rig.poses()
-    return [(camera, poses[number * len(poses) // len(cameras)]) for number, camera in enumerate(cameras)]
-
-
 def _frame(model: Renderer, camera: Camera, pose: Pose | None, width: int | None) -> np.ndarray:
     lens = camera.lens.scaled(width / camera.lens.width) if width else camera.lens
     maps = model.render_view(replace(camera, lens=lens), pose)
     return colour_picture(maps["rgb_map"], lens.width).permute(1, 2, 0).cpu().numpy()
-
-
-def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> Shot:
-    """An entry of a camera file may say which `frame` of a person it shows, or bring a pose of its own."""
-    poses, first = model.rig.poses(), config.first_frame
-    moment = int(frame.get("frame", first)) - first if poses[0] else 0
-    if not 0 <= moment < len(poses):
-        raise ValueError(f"its frame is {first + moment}, and the run has {first} to {first + len(poses) - 1}")
-    stored_size = [round(side / config.scale) for side in model.rig.size]  # for a file that states none
-    camera = in_field_coordinates(frame_camera(frame, stored_size[0], stored_size[1], config), config)
-    camera = camera if config.reading == 1 else replace(camera, lens=with_true_rays(camera.lens))
-    pose = poses[moment]
-    if "vertices" in frame:  # it has the looks of its frame, or else of the last
-        looks = moment if "frame" in frame else len(poses) - 1
-        pose = _fitting(model, posed(looks, frame["vertices"], frame["Rh"], frame["Th"]), "The camera's entry")
-    return _at_size(camera, *model.rig.size), pose
-
-
-def _fitting(model: Renderer, pose: Pose, source: object) -> Pose:
-    if not len(bodies := model.rig.bodies):
-        raise InputError(f"{source} has a person's vertices, but the run is of a still scene; give cameras alone.")
-    if len(pose.vertices) != (count := bodies.shape[1] - 4):
-        raise InputError(f"{source} has {len(pose.vertices)} vertices; give the {count} of the body that was trained.")
-    return pose
-
-
-def read_shots(model: Renderer, config: RenderDataConfig, source: Path) -> tuple[list[Frame], list[Shot]]:
-    """Of a camera file, or of a folder of poses, which the first training camera then looks at."""
-    if source.is_dir() and (motion := Motion(source)).folder.is_dir():
-        numbers, last = motion.numbers(), len(model.rig.bodies) - 1
-        poses = [_fitting(model, motion.pose(number, last), motion.files(number)[0]) for number in numbers]
-        camera = next(chain(model.rig.training_cameras(), model.rig.orbit(1)))
-        return [{"file_path": f"pose{number:04d}"} for number in numbers], [(camera, pose) for pose in poses]
-    if source.is_dir():
-        raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")
-    frames, shots = read_frames(source, config)[1], []
-    for number, frame in enumerate(frames):
-        with reading_frame(source, number):
-            shots.append(shot_of(model, config, frame))
-    return frames, shots
 
 
 def render_cameras(model: Renderer, config: RenderDataConfig, source: Path, out: Path) -> Iterator[Path]:
@@ -199,12 +153,6 @@ def render_cameras(model: Renderer, config: RenderDataConfig, source: Path, out:
         yield out / f"{name}.png"
 
 
-def _at_size(camera: Camera, width: int, height: int) -> Camera:
-    """Keeps the width of the view. A camera of another shape sees more or less height, unstretched."""
-    lens = camera.lens.resized(width, max(1, round(camera.lens.height * width / camera.lens.width)))
-    return replace(camera, lens=replace(lens, height=height, cy=lens.cy + (height - lens.height) / 2))
-
-
 def _output_names(frames: list[Frame]) -> list[str]:
     """The stems of the listed images, numbered where they are not all different."""
     stems = [PurePosixPath(frame_name(str(frame.get("file_path", "")))).name.lstrip(".") for frame in frames]
@@ -216,7 +164,7 @@ def _output_names(frames: list[Frame]) -> list[str]:
 def render_orbit(model: Renderer, out: Path) -> Iterator[Path]:
     count, path, pictures = max(_ORBIT_VIEWS, len(model.rig.bodies)), out / "orbit.gif", []
     refuse_to_overwrite([path])
-    for camera, pose in _in_time(model, list(model.rig.orbit(count))):
+    for camera, pose in in_time(model, list(model.rig.orbit(count))):
         maps = model.render_view(camera, pose)
         pictures.append(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width)))
         yield path

@@ -20,7 +20,7 @@ def write_splats(scene: SplatScene, shift: list[float], out: Path) -> Path:
     if out.suffix and out.suffix.lower() not in (".ply", ".splat") and not out.is_dir():
         raise InputError(f"--out is {out}; for splats give a .ply file, a .splat file or a folder.")
     path = out if out.suffix and not out.is_dir() else out / "splats.ply"
-    shown, unit = scene.opacities.sigmoid() >= LEAST_ALPHA, scene.unit.cpu().double()
+    shown, unit = scene.gaussians.opacities.sigmoid() >= LEAST_ALPHA, scene.unit.cpu().double()
     own = Gaussians(*(values[shown].cpu().double() for values in scene.gaussians))
     means = own.means * unit + torch.tensor(shift, dtype=torch.float64)
     world = own._replace(means=means, scales=own.scales + unit.log(), rotations=F.normalize(own.rotations, dim=1))

@@ -21,7 +21,7 @@ _VIEWS_LOOKED_AT = 32
 _LEAST_POINTS = 10
 _MOST_DRAWN = 100_000
 _HULL_TRIES, _HULL_ROUNDS = 100_000, 4
-_DEPTHS = (0.4, 2.5)  # in units of the scene
+_NEAREST, _FARTHEST = 0.4, 2.5  # in units of the scene
 _WHERE = {
     "points": "at the 3D points of the data",
     "hull": "inside the hull of the images' silhouettes",
@@ -97,7 +97,7 @@ def _in_hull(pictures: list[Picture], box: np.ndarray, count: int) -> PointCloud
     """Points that at least half of the cameras see, and none as background. Each round draws nearer to those found."""
     found = np.zeros((0, 3))
     for _ in range(_HULL_ROUNDS):
-        points = np.random.uniform(*box, (max(_HULL_TRIES, 4 * count), 3))
+        points = np.random.uniform(box[0], box[1], (max(_HULL_TRIES, 4 * count), 3))
         sightings = np.zeros(len(points))
         for picture in pictures:
             if len(points):
@@ -118,7 +118,7 @@ def _along_rays(pictures: list[Picture], unit: float, count: int) -> PointCloud:
     for picture in pictures:
         pixels = torch.from_numpy(np.random.choice(picture.scored.nonzero()[:, 0], -(-count // len(pictures))))
         origins, directions = (part.numpy() for part in picture.camera.rays(pixels))
-        depths = unit * np.exp(np.random.uniform(*np.log(_DEPTHS), (len(pixels), 1)))
+        depths = unit * np.exp(np.random.uniform(math.log(_NEAREST), math.log(_FARTHEST), (len(pixels), 1)))
         positions.append(origins + depths * directions)
         colours.append(picture.colours[pixels].numpy())
     return PointCloud(np.vstack(positions), np.vstack(colours))

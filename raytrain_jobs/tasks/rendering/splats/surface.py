@@ -18,8 +18,8 @@ _BAND = 3  # in voxels
 
 def usual_box(scene: SplatScene) -> np.ndarray:
     """Around the solid Gaussians, out to the cameras' distance from the focus."""
-    unit, opacities = float(scene.unit), scene.opacities.sigmoid()
-    means = scene.means[opacities >= opacities.max() / 2].cpu().numpy() * unit
+    unit, opacities = float(scene.unit), scene.gaussians.opacities.sigmoid()
+    means = scene.gaussians.means[opacities >= opacities.max() / 2].cpu().numpy() * unit
     box = np.percentile(means, [0.5, 99.5], axis=0) + 0.05 * unit * np.array([[-1], [1]])
     return box.clip(scene.rig.focus - unit, scene.rig.focus + unit)
 
