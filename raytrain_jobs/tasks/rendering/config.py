@@ -196,8 +196,10 @@ _SPLAT_RATES |= {"harmonics": 0.0015, "exposures": 5e-4}
 _EXPOSURE_DECAY = 0.05
 _SPLAT_LOSSES = ("ssim", "opacity", "scale")
 # In these, a job written for a field counts rays, or has the grid's rates or weights.
+_FIELD_KEYS: tuple[str, ...]
 _FIELD_KEYS = ("model.", "optimizer.", "loss.distortion", "data.views_per_micro_batch", "data.warp", "train.precision")
-_FIELD_KEYS += ("train.batch_size", "train.micro_batch_size")  # type: ignore[assignment]
+_FIELD_KEYS += ("data.silhouette_share", "data.boundary_band", "data.test_frames", "data.frames")
+_FIELD_KEYS += ("train.batch_size", "train.micro_batch_size")
 
 
 class RenderLossConfig(FactorySection):
@@ -271,6 +273,8 @@ class RenderingJob(Job):
     @model_validator(mode="after")
     def _check_rendering(self) -> Self:
         self.train.refuse_unused("compile", because="on scenes, whose shapes change at every step", section="train.")
+        if not isinstance(self.model, NeuralBody):
+            self.data.refuse_unused("test_frames", because="on a model of one moment", section="data.")
         if isinstance(self.model, Splats):
             self._check_splats(self.model)
             return self
@@ -290,7 +294,9 @@ class RenderingJob(Job):
     def _check_splats(self, model: Splats) -> None:
         because = "on splats, which have no rays"
         self.loss.refuse_unused("distortion", because=because, section="loss.")
-        self.data.refuse_unused("views_per_micro_batch", because=because, section="data.")
+        self.data.refuse_unused(
+            "views_per_micro_batch", "silhouette_share", "boundary_band", because=because, section="data."
+        )
         if isinstance(self.data.warp, list):
             raise key_error("data.warp", f"is a matrix, but has no effect {because}; remove it")
         if self.train.precision in ("bf16", "fp16"):

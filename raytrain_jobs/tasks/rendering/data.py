@@ -152,7 +152,7 @@ class RenderingData(TaskData[RenderingJob], NamesItsFiles, PreparesInput):
             except UnknownLayout:
                 if not has_photographs(source):
                     raise
-        return make_scene(source, job_file, self.job.run.local_cpus)
+        return make_scene(source, job_file, self.job.run.local_cpus, config.skip_faulty is True)
 
     @property
     def samples_per_micro_batch(self) -> int:

@@ -42,6 +42,7 @@ from raytrain_jobs.tasks.rendering.views import Pose, in_field_coordinates, scal
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
 _ORBIT_SECONDS = 6
+_OTHER_VIDEOS = (".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
 class RenderingPredictor(Predictor[RenderingJob], HasViewer):
@@ -52,6 +53,11 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
     def __init__(self, task: TaskParts, tensors: dict[str, Tensor]) -> None:
         super().__init__(task, tensors)
         self.export_formats = ("mesh", "splats") if isinstance(self.job.model, Splats) else ("mesh",)
+        config = self.job.data
+        unseen = config.first_frame + len(tensors.get("rig.bodies", ()))
+        if config.test_frames and config.test_frames[0] < unseen:
+            problem = f"data.test_frames is {config.test_frames}, but the run was trained up to frame {unseen - 1}"
+            raise InputError(f"{problem}; give later frames, or train with a data.frames that ends earlier.")
 
     def predict_one(self, source: object) -> dict[str, Any]:
         if not isinstance(source, Mapping):
@@ -65,6 +71,8 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
     def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
         source, out, model, config = request.source, request.out, self.model, self.job.data
         is_file, is_path = out.suffix.lower() == ".mp4" and not out.is_dir(), bool(source and is_camera_path(source))
+        if source and source.is_dir() and len(model.rig.bodies):
+            self.training_cameras()  # the first of them looks at a folder of poses
         films = self._films(request, is_file, is_path)
         files = [out] if is_file else [out / f"{name}.mp4" for name in films]
         refuse_to_overwrite(files)
@@ -124,6 +132,8 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
 
 
 def _check_video_options(request: PredictRequest, is_file: bool, is_path: bool) -> None:
+    if request.out.suffix.lower() in _OTHER_VIDEOS and (request.fly_through or is_path) and not request.out.is_dir():
+        raise InputError(f"--out is {request.out}; give an .mp4 file, or a folder.")
     is_timed = request.fly_through or (request.orbit and is_file)
     if is_file and bool(request.source) + request.orbit + request.fly_through > 1:
         raise InputError("--out is one video; give only one of an input, --orbit and --fly-through.")

@@ -14,7 +14,7 @@ def suggest(job: RenderingJob, layout: SceneLayout, views: list[View]) -> Sugges
     while scale * max(lens.width, lens.height) > (1024 if has_gpu else 512):
         scale /= 2
     common: Suggestions = {"data.format": (layout.format, ""), "data.scale": (scale, "resizes images and intrinsics")}
-    if not frames and isinstance(job.model, Splats):
+    if frames <= 1 and isinstance(job.model, Splats):
         return common | _for_splats(job, layout, has_gpu)
     if not frames:
         return common | {
@@ -23,7 +23,8 @@ def suggest(job: RenderingJob, layout: SceneLayout, views: list[View]) -> Sugges
             "train.steps": (3000, ""),
             "train.batch_size": (4096, "rays, over all workers"),
         }
-    common |= {"data.val_frame_step": (max(1, frames // 4), ""), "model.name": ("neural_body", "")}
+    scored = frames // 7 if layout.format == "people_snapshot" else frames  # one camera holds out the last eighth
+    common |= {"data.val_frame_step": (max(1, scored // 4), ""), "model.name": ("neural_body", "")}
     if has_gpu:
         return common | {"train.epochs": (400, "of 500 steps")}
     return common | {

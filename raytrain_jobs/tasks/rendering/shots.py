@@ -1,7 +1,6 @@
 """What a picture is drawn from: a camera, and for a person a pose."""
 
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from raytrain_jobs.errors import InputError
@@ -45,7 +44,7 @@ def read_shots(model: Renderer, config: RenderDataConfig, source: Path) -> tuple
     if source.is_dir() and (motion := Motion(source)).folder.is_dir():
         numbers, last = motion.numbers(), len(model.rig.bodies) - 1
         poses = [_fitting(model, motion.pose(number, last), motion.files(number)[0]) for number in numbers]
-        camera = next(chain(model.rig.training_cameras(), model.rig.orbit(1)))
+        camera = model.rig.training_cameras()[0]
         return [{"file_path": f"pose{number:04d}"} for number in numbers], [(camera, pose) for pose in poses]
     if source.is_dir():
         raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")

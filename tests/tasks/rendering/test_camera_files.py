@@ -93,7 +93,7 @@ def test_fields_and_files_that_are_not_used_are_said(root):
         write_transforms(root, frame=lambda n: {"depth_file_path": "d.png", "scale": 2}, sk_x=1, **listed)
     )
     assert names(task) == ["00", "01", "02", "03", "04"]
-    for words in ("no depths or points: depth_file_path", "unknown fields scale, sk_x", "data.format=colmap"):
+    for words in ("no depths: depth_file_path", "unknown fields scale, sk_x", "data.format=colmap"):
         assert words in said
     for words, file in (("no pose", "v06.png"), ("in none of the lists", "v05.png"), ("not among its frames", "v09")):
         assert any(words in line and line.endswith(file) for line in said.splitlines())

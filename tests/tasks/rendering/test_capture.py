@@ -89,15 +89,21 @@ def test_photographs_are_turned_and_posed_and_left_as_they_are(tmp_path):
         save_image(tmp_path / f"photos/Bild ä {number}.JPG", pixels, exif=exif, quality=95)
     for number in range(3):
         save_image(tmp_path / f"photos/stray{number}.png", cv2.resize(noise(10 + number, 40), (WIDTH, HEIGHT)))
-    before = {path: path.read_bytes() for path in write(tmp_path / "photos/a.heic", "").parent.iterdir()}
+    save_image(tmp_path / "photos/masks/stray0.png", noise(0))
+    write(tmp_path / "photos/cut.jpg", (tmp_path / "photos/Bild ä 0.JPG").read_bytes()[:2000])
+    before = {path: path.read_bytes() for path in write(tmp_path / "photos/a.heic", "").parent.rglob("*.*")}
+    with pytest.raises(InputError, match=r"cut\.jpg.*data\.skip_faulty=true"):
+        raytrain_jobs.init("rendering", tmp_path / "photos", out=tmp_path / "job.yaml")
     with pytest.raises(InputError, match="give an --out outside that"):
         raytrain_jobs.init("rendering", tmp_path / "photos", out=tmp_path / "photos/job.yaml")
     said = " ".join(
-        raytrain_jobs.init("rendering", tmp_path / "photos", "run.cpus=1", out=tmp_path / "job.yaml").assumptions
+        raytrain_jobs.init(
+            "rendering", tmp_path / "photos", "run.cpus=1", "data.skip_faulty=true", out=tmp_path / "job.yaml"
+        ).assumptions
     )
-    assert all(text in said for text in ("placed 8 of 11", "That is few", "Walk slowly", "a.heic"))
+    assert all(text in said for text in ("placed 8 of 11", "That is few", "Walk slowly", "a.heic, cut.jpg, masks/"))
     assert ExifTags.IFD.GPSInfo not in Image.open(assert_posed(tmp_path / "job-scene", 8)[0].image).getexif()
-    assert {path: path.read_bytes() for path in (tmp_path / "photos").iterdir()} == before
+    assert {path: path.read_bytes() for path in (tmp_path / "photos").rglob("*.*")} == before
 
 
 def test_what_cannot_be_posed_is_refused_and_leaves_nothing(tmp_path):
@@ -105,7 +111,8 @@ def test_what_cannot_be_posed_is_refused_and_leaves_nothing(tmp_path):
     blank = write_video(data / "blank.mp4", [np.zeros((32, 32, 3), np.uint8)] * 4)
     for source, sentence in [
         (blank, "placed 0 of the 4 images.*Walk slowly"),
-        (data, r"give one video, such as .*blank\.mp4"),
+        (write(data / "film/blank.mp4", "").parent, r"give one video, such as .*blank\.mp4"),
+        (write(data / "phone/a.HEIC", "").parent, "export them as JPEG"),
         (write(data / "notes.txt", "text"), "notes.txt"),
         (write(data / "cut.mov", blank.read_bytes()[:200]), "Cannot read .*cut.mov as a video"),
         (write(data / "list.ffconcat", "ffconcat version 1.0\nfile blank.mp4\n"), "Cannot read .* as a video"),
@@ -121,3 +128,13 @@ def test_loops_are_closed_between_frames_that_look_the_same_way_and_never_across
     pairs = loop_pairs([*range(40)], poses[:, :3, 3], -poses[:, :3, 2])
     assert {(number, number + 20) for number in range(20)} <= set(pairs)
     assert {second - first for first, second in pairs} <= {18, 19, 20, 21, 22, 38, 39}
+
+
+def test_a_damaged_frame_costs_only_itself(tmp_path, caplog):
+    video = write_video(tmp_path / "a.mp4", [noise(number, 32) for number in range(12)])
+    with av.open(str(video)) as file:
+        *_, start = (packet.pos for packet in file.demux(video=0) if packet.size)
+    write(video, video.read_bytes()[:start] + b"\xff" * 8 + video.read_bytes()[start + 8 :])
+    frames.write_frames(video, tmp_path)
+    assert 8 <= len([*tmp_path.glob("*.jpg")]) < 12
+    assert "are damaged" in caplog.text

@@ -48,7 +48,13 @@ def test_later_frames_are_scored_from_the_held_out_cameras_and_can_be_predicted(
         "test": [4, 5],
     }
     with pytest.raises(InputError, match=r"must follow the frames in use; give \[first, last\], from 3 to 5"):
-        raytrain_jobs.eval(run, "data.test_frames=[2,5]", split="test")
+        frames_of(data, frames=[0, 2], test_frames=[2, 5])
+
+
+@pytest.mark.parametrize("name", ["body", "monocular"])
+def test_frames_that_were_trained_on_are_no_test(trained, name):
+    with pytest.raises(InputError, match="but the run was trained up to frame"):
+        raytrain_jobs.eval(trained(name), "data.test_frames=[2,2]", split="test")
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])

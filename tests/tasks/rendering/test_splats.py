@@ -8,6 +8,8 @@ import torch
 import trimesh
 from PIL import Image
 from plyfile import PlyData
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import raytrain_jobs
 from raytrain_jobs import InputError
@@ -201,7 +203,8 @@ def test_the_start_is_at_the_datas_points_in_their_colours(tmp_path, layout):
     assert len(first_gaussians(tmp_path, "model.budget=7")[1]) == 7
     file.write_bytes(file.read_bytes()[:-9] + b" x" if layout == "nerfstudio" else b"1 a b c")
     with pytest.raises(InputError, match=f"Cannot read.*{file.name}"):
-        first_gaussians(tmp_path)
+        first_gaussians(tmp_path, "model.start=points")
+    assert layout == "colmap" or first_gaussians(tmp_path, "model.budget=10")[0] == "random"
 
 
 def test_without_points_the_start_is_in_the_hull_or_else_at_random(tiny_data, tmp_path):
@@ -279,3 +282,22 @@ def test_init_suggests_splats_unless_it_is_given_a_key_of_a_field(tiny_data, tmp
     job = build_task(read_job(written)).job
     assert (job.model.name, job.train.batch_size) == (model, batch_size)
     assert build_task({"task": "rendering", "data": {"root": "a"}}).job.model.name == "grid"
+
+
+def test_one_frame_of_a_person_is_a_scene_for_splats(tiny_data, tmp_path, capsys):
+    overrides = ("model.name=splats", "data.frames=[0,0]", "model.budget=200", f"run.storage={tmp_path}")
+    job = raytrain_jobs.init("rendering", tiny_data("body"), *overrides, out=tmp_path / "job.yaml").job
+    metrics = raytrain_jobs.train(job, "run.workers=0", "run.cpus=1", "train.steps=20").metrics
+    assert metrics["psnr"] > metrics["blank_psnr"] + 3
+    raytrain_jobs.check(job, "train.batch_size=1024")
+    assert "for splats counts whole views" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["opacities", "harmonics", "means"])
+def test_weights_whose_shapes_disagree_never_reach_the_kernels(scene, tmp_path, name):
+    with safe_open(file := scene.run / "weights/best.safetensors", "pt") as stored:
+        save_file(
+            (tensors := load_file(file)) | {name: tensors[name][:10]}, tmp_path / "a.safetensors", stored.metadata()
+        )
+    with pytest.raises(InputError, match="do not go together"):
+        raytrain_jobs.load(tmp_path / "a.safetensors")

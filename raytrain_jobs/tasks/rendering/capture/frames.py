@@ -63,13 +63,23 @@ def _decoded(video: Path) -> Iterator[tuple[av.VideoFrame, int]]:
     ):
         stream = file.streams.video[0]
         stream.thread_type = "AUTO"
-        yield from ((frame, stream.frames) for frame in file.decode(stream))
+        for packet in file.demux(stream):
+            try:
+                yield from ((frame, stream.frames) for frame in packet.decode())
+            except av.InvalidDataError:
+                log.warning("Some frames of %s are damaged, and are left out.", video)
 
 
-def copy_photographs(photographs: list[Path], root: Path, folder: Path) -> bool:
-    """Returns whether they seem to be from one lens."""
-    lenses, names = set(), set[str]()
+def copy_photographs(photographs: list[Path], root: Path, folder: Path, skips_faulty: bool) -> dict[Path, object]:
+    """Returns, for each that was copied, something that is equal where the lenses seem to be."""
+    lenses, names = dict[Path, object](), set[str]()
     for done, path in enumerate(photographs, start=1):
+        try:
+            pixels = read_image(path, "RGBA")
+        except InputError as error:
+            if skips_faulty:
+                continue
+            raise InputError(f"{error} data.skip_faulty=true leaves it out.") from error
         with opened(path) as stored:
             exif = stored.getexif()
             focal_length = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.FocalLength)
@@ -79,16 +89,15 @@ def copy_photographs(photographs: list[Path], root: Path, folder: Path) -> bool:
         tags = exif.get_ifd(ExifTags.IFD.Exif).items()
         wanted = (ExifTags.Base.FocalLength, ExifTags.Base.FocalLengthIn35mmFilm)
         kept[ExifTags.IFD.Exif] = {tag: value for tag, value in tags if tag in wanted}
-        pixels = read_image(path, "RGBA")
         is_opaque = bool((pixels[3] == 255).all())
         name = re.sub(r"[^\w.-]", "_", stem_below(path, root))  # COLMAP's lists are split at spaces
         while name.casefold() in names:
             name += "_"
         names.add(name.casefold())
         _save(to_pillow(pixels[:3] if is_opaque else pixels), folder / f"{name}.{'jpg' if is_opaque else 'png'}", kept)
-        lenses.add((pixels.shape, str(focal_length), exif.get(ExifTags.Base.Model)))
+        lenses[path] = pixels.shape, str(focal_length), exif.get(ExifTags.Base.Model)
         log.debug("Copying photographs", extra={"progress": (done, len(photographs))})
-    return len(lenses) == 1
+    return lenses
 
 
 def _save(image: Image.Image, path: Path, exif: Image.Exif) -> None:

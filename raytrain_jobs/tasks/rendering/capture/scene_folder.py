@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _RECORD = ".source.json"
 _ENOUGH = 0.8
+_OTHER_PICTURES = re.compile(r"(?i)(mask|depth|normal)s?(_\d+)?/")
+_UNREAD_SUFFIXES = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")
 _VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 _ADVICE = (
     "Walk slowly around the subject instead of turning on the spot, so that neighbouring images share two thirds of "
@@ -28,19 +31,23 @@ _ADVICE = (
 
 def photographs_in(folder: Path) -> list[Path]:
     """Beside an images/ folder, other pictures are likely masks or reduced copies."""
-    inner = child(folder, "images")
-    return find_images(inner if inner and inner.is_dir() else folder)
+    top = inner if (inner := child(folder, "images")) and inner.is_dir() else folder
+    return [path for path in find_images(top) if not _OTHER_PICTURES.match(name_below(path, top))]
 
 
 def has_photographs(folder: Path) -> bool:
     if len(photographs_in(folder)) >= LEAST_IMAGES:
         return True
+    for photograph in files_below(folder, 2, _UNREAD_SUFFIXES):
+        raise InputError(
+            f"{folder} has photographs that cannot be read, such as {photograph.name}; export them as JPEG."
+        )
     for video in files_below(folder, 1, _VIDEO_SUFFIXES):
         raise InputError(f"{folder} has no poses; give one video, such as {video}, in its place.")
     return False
 
 
-def make_scene(source: Path, job_file: Path, threads: int) -> Path:
+def make_scene(source: Path, job_file: Path, threads: int, skips_faulty: bool) -> Path:
     """`source` is a video or a folder of photographs."""
     scene = job_file.with_name(f"{job_file.stem.lstrip('.')}-scene")
     if "://" not in str(source) and scene.resolve().is_relative_to(source.resolve()):
@@ -64,7 +71,8 @@ def make_scene(source: Path, job_file: Path, threads: int) -> Path:
         if source.is_file():
             notes, is_one_lens = write_frames(source, images), True
         else:
-            notes, is_one_lens = _passed_over(source, files), copy_photographs(files, source, images)
+            lenses = copy_photographs(files, source, images, skips_faulty)
+            notes, is_one_lens = _passed_over(source, [*lenses]), len({*lenses.values()}) == 1
         total = len([*images.iterdir()])
         placed, points, error = _solve(images.parent, [source.is_file(), is_one_lens, threads])
         if placed < LEAST_IMAGES:
@@ -92,10 +100,12 @@ def _checksum(path: Path) -> int:
 
 def _passed_over(source: Path, photographs: list[Path]) -> list[str]:
     others = sorted(name_below(path, source) for path in set(files_below(source)).difference(photographs))
-    fix = " Export HEIC and raw photographs as JPEG to have them used."
-    return [f"Passed over in {source.name}, which has no poses that can be read: {name_some(others)}.{fix}"] * bool(
-        others
-    )
+    found = f"Passed over in {source.name}, as no poses or photographs that can be read: {name_some(others)}."
+    if any(name.lower().endswith(_UNREAD_SUFFIXES) for name in others):
+        found += " Export HEIC and raw photographs as JPEG to have them used."
+    if any(name.lower().startswith("mask") for name in others):
+        found += " To use masks, copy their folder beside the scene's images/, and set data.masks."
+    return [found] * bool(others)
 
 
 def _solve(folder: Path, settings: list[int]) -> tuple[int, int, float]:

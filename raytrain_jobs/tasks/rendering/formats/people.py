@@ -124,7 +124,8 @@ def read_people_snapshot(root: Path, config: RenderDataConfig) -> SceneLayout | 
     if not shots["train"][0] or not shots["val"][0]:
         problem = f"{root} has one camera, so some of its first {end} frames must be left for validation"
         raise InputError(f"{problem}; end data.frames before frame {end - 1}.")
-    assume(f"With one camera, frames {first} to {last} train, and {last + 1} to {end - 1} validate (data.frames).")
+    found = f"With one camera, frames {first} to {last} train, and {last + 1} to {end - 1} are held out (data.frames)"
+    assume(f"{found}. Of those, one in every data.val_frame_step validates.")
     return _layout(
         [path], [[PurePosixPath(*image.relative_to(root).parts)] for image in images], [camera], shots, config
     )

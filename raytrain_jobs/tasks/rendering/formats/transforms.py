@@ -36,12 +36,11 @@ _LEFT_OUT_SUFFIXES = ("", ".png", ".PNG", ".jpg", ".JPG", ".jpeg")
 _RARER_SUFFIXES = (".JPEG", ".bmp", ".gif", ".tga", ".webp", ".tif", ".tiff", ".exr")
 _NGP_UNITS = 0.33  # instant-ngp shrinks the world by this much, unless the file has a scale
 _BOX_FIELDS = ("aabb", "scale", "offset")
-_FILE_FIELDS = {*_BOX_FIELDS, "n_frames", "sharpness_discard_threshold", "enable_ray_loading"}
+_FILE_FIELDS = {*_BOX_FIELDS, "n_frames", "sharpness_discard_threshold", "enable_ray_loading", "ply_file_path"}
 _VIEW_FIELDS = {*CAMERA_FIELDS, "white_transparent", "black_transparent", "fisheye_crop_radius"}
 _IDLE_FIELDS = {"sharpness", "rotation", "colmap_im_id", "fovx", "fovy"}
 _UNUSED_FIELDS = {
     "training takes no depths": "depth_path depth_file_path integer_depth_scale enable_depth_loading",
-    "only splats start from points": "ply_file_path",
     "outputs are in the coordinates of the poses": (
         "applied_transform applied_scale orientation_override up render_aabb render_aabb_to_local"
     ),
@@ -110,8 +109,13 @@ def _read_files(paths: dict[str, Path], config: RenderDataConfig) -> tuple[Scene
     background = "white" if first.top.get("white_transparent") else "black"
     found = SceneLayout(splits, background, _stated_box(first), folder=first.path.parent, sources=[*paths.values()])
     cloud = first.top.get("ply_file_path")
-    points = cache(partial(_read_points, _listed(first.path, str(cloud)))) if cloud else None
-    return replace(found, choices={"exif": exif}, points=points), first
+    if cloud:
+        path = _listed(first.path, str(cloud))
+        assume(f"The ply_file_path of {first.path.name} has points, which only splats start from.")
+        found = replace(
+            found, points=cache(partial(_read_points, path)), sources=[*found.sources, *[path] * path.is_file()]
+        )
+    return replace(found, choices={"exif": exif}), first
 
 
 def _read_points(path: Path) -> PointCloud:
@@ -119,6 +123,8 @@ def _read_points(path: Path) -> PointCloud:
     faults = (OSError, ValueError, LookupError, TypeError, AttributeError)
     with explained(faults, f"Cannot read the points in {path}", "restore the file, or set model.start=random"):
         cloud = cast(Any, trimesh.load(io.BytesIO(read_bytes(path)), "ply", process=False))
+        if cloud.is_empty:
+            raise ValueError("it has none")
         positions, colours = np.array(cloud.vertices), np.array(cloud.visual.vertex_colors)
     colours = colours[:, :3] if len(colours) == len(positions) else np.full(positions.shape, 128)
     is_finite = np.isfinite(positions).all(axis=1)

@@ -1,5 +1,7 @@
 """The data of a splat job, where a training sample is a whole view."""
 
+import logging
+
 from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.engine.task import Batch, Samples
 from raytrain_jobs.tasks.rendering.config import RenderingJob
@@ -7,12 +9,19 @@ from raytrain_jobs.tasks.rendering.data import RenderingData
 from raytrain_jobs.tasks.rendering.pixels import load_picture
 from raytrain_jobs.tasks.rendering.splats.start import choose_start
 
+log = logging.getLogger(__name__)
+
+_MOST_USUAL_BATCH = 64
+
 
 class SplatData(RenderingData):
     """A training batch has `views`, each with `colours`, uint8 [H * W, 3], and perhaps `usable` and `alpha`."""
 
     def resolved_job(self) -> RenderingJob:
-        job = super().resolved_job()
+        job, views = super().resolved_job(), len(self.records("train"))
+        if job.train.batch_size > _MOST_USUAL_BATCH:
+            problem = f"train.batch_size is {job.train.batch_size}, which for splats counts whole views, of {views}"
+            log.warning("%s. If it is meant in rays, start from `init` with model.name=grid.", problem)
         return job.with_values({"model.start": choose_start(job, self.layout)})
 
     @property

@@ -46,18 +46,21 @@ class SplatScene(nn.Module):
         """It has one blank Gaussian, until `replace` or stored weights bring the real ones."""
         super().__init__()
         self._job, self.config, self.background = job, cast(Splats, job.model), background_value(job.data)
-        shapes = ((1, 3), (1, 3), (1, 4), (1,), (1, 3), (1, (self.config.sh_degree + 1) ** 2 - 1, 3))
-        self.replace(Gaussians(*map(torch.zeros, shapes)))
+        self.replace(Gaussians(*map(torch.zeros, self.shapes(1))))
         self.exposures = nn.Parameter(torch.zeros(1, 2, 3)) if self.config.exposure else None
         """Of each training view: the logarithm of a gain, and an offset, by channel."""
         self.register_buffer("unit", torch.ones(()))
         self.rig, self._unit, self._rasterizers = Rig(), 1.0, dict[torch.device, Rasterizer]()
         self.register_load_state_dict_pre_hook(take_stored_shapes)
         self.register_load_state_dict_post_hook(_note_unit)
+        self.register_load_state_dict_post_hook(_require_shapes)
 
     @property
     def gaussians(self) -> Gaussians:
         return Gaussians(*map(self.get_parameter, Gaussians._fields))
+
+    def shapes(self, count: int) -> list[tuple[int, ...]]:
+        return [(count, *row) for row in ((3,), (3,), (4,), (), (3,), ((self.config.sh_degree + 1) ** 2 - 1, 3))]
 
     def replace(self, gaussians: Gaussians) -> None:
         for name, values in gaussians._asdict().items():
@@ -114,6 +117,12 @@ class SplatScene(nn.Module):
 def _note_unit(scene: SplatScene, *unused: object) -> None:
     """Kept on the host, so that a step need not ask the device for it."""
     scene._unit = float(scene.unit)
+
+
+def _require_shapes(scene: SplatScene, *unused: object) -> None:
+    """The compiled kernels check no bounds."""
+    if (found := [tuple(values.shape) for values in scene.gaussians]) != scene.shapes(len(scene.gaussians.means)):
+        raise InputError(f"The weights' Gaussians have the shapes {found}, which do not go together; restore the file.")
 
 
 def developed(sums: Tensor, background: Tensor | float, exposure: Tensor | None) -> Tensor:

@@ -25,13 +25,13 @@ _NEAREST, _FARTHEST = 0.4, 2.5  # in units of the scene
 _WHERE = {
     "points": "at the 3D points of the data",
     "hull": "inside the hull of the images' silhouettes",
-    "random": "at random along the cameras' rays, as the data has neither 3D points nor silhouettes",
+    "random": "at random along the cameras' rays, for want of 3D points and silhouettes",
 }
 
 
 def choose_start(job: RenderingJob, layout: SceneLayout) -> str:
     choice, view = cast(Splats, job.model).start, layout.splits["train"][0]
-    if choice in ("auto", "points") and layout.points and len(layout.points().positions) >= _LEAST_POINTS:
+    if choice in ("auto", "points") and _has_points(layout, is_needed=choice == "points"):
         found = "points"
     elif choice in ("auto", "hull") and view.image.is_file() and _has_silhouette(view):
         found = "hull"
@@ -43,6 +43,16 @@ def choose_start(job: RenderingJob, layout: SceneLayout) -> str:
         lack = "no COLMAP points and no ply_file_path" if choice == "points" else "no transparent background"
         raise InputError(f"model.start is {choice}, but {job.data.root} has {lack}; set model.start=auto.")
     return found
+
+
+def _has_points(layout: SceneLayout, is_needed: bool) -> bool:
+    try:
+        return layout.points is not None and len(layout.points().positions) >= _LEAST_POINTS
+    except InputError as error:
+        if is_needed:
+            raise
+        assume(f"The splats cannot start at the data's points. {error}")
+        return False
 
 
 def _has_silhouette(view: View) -> bool:
