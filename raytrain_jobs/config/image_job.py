@@ -15,6 +15,8 @@ def _as_list(value: object) -> object:
 
 PIXEL_KEYS = ("channels", "nodata", "pages", "exif")
 """Those under `data` that say how a file is read, and may differ for other files."""
+DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
+"""Hugging Face repositories that `model.backbone` may name, each with the timm model that takes its weights."""
 Globs = Annotated[list[Text], BeforeValidator(_as_list)]
 _Scale = Annotated[list[float], Field(min_length=2, max_length=2)]
 
@@ -73,11 +75,15 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
 
 class BackboneSection(ModelSection, FactorySection):
     backbone: str
-    """Any timm model, such as resnet18 or resnet50.a1_in1k."""
+    """Any timm model, such as resnet18 or resnet50.a1_in1k; or facebook/dinov2-small, -base or -large."""
     pretrained: bool = True
-    """Start the backbone from timm's weights, which are downloaded once."""
+    """Start the backbone from its published weights, which are downloaded once."""
     freeze_backbone: bool = False
     """Keep the backbone's weights and norm statistics as they start."""
+    trainable_blocks: Count | None = None
+    """Train only this many of the backbone's last transformer or residual blocks, and freeze the rest of it."""
+    final_norm: bool | Auto = "auto"
+    """Keep a plain ViT's last LayerNorm. `auto` does for facebook/dinov2-*, and for the `linear` and `conv` heads."""
     norm: Literal["batch", "frozen", "sync"] = "batch"
     """`batch` norm by micro-batch, `frozen` throughout the model, or `sync` across GPUs."""
     window: Count | Auto | None = "auto"
@@ -90,8 +96,16 @@ class BackboneSection(ModelSection, FactorySection):
         if self.window is None:
             self.refuse_unused("window_overlap", because="when model.window is none")
         if self.factory:
-            self.refuse_unused("backbone", "pretrained", "freeze_backbone", because="with a factory")
+            of_backbone = ("backbone", "pretrained", "freeze_backbone", "trainable_blocks", "final_norm")
+            self.refuse_unused(*of_backbone, because="with a factory")
+        if self.freeze_backbone:
+            self.refuse_unused("trainable_blocks", because="while model.freeze_backbone is true")
         return self
+
+    @property
+    def wants_plain_vit(self) -> bool:
+        """Whether a ViT is built as `PlainViT`. Jobs of 0.3 and before took it as any other timm model."""
+        return self.final_norm != "auto" or self.backbone in DINOV2
 
 
 class ImageJob(Job):

@@ -1,8 +1,9 @@
-"""Any timm model as a feature extractor, or the user's own module, with `model.norm` and freezing applied."""
+"""Any timm model or DINOv2 as a feature extractor, or the user's own module, with `model.norm` and freezing."""
 
 import difflib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import cycle, islice
 from typing import Any
 
@@ -12,16 +13,19 @@ import torch.nn.functional as F
 from huggingface_hub import try_to_load_from_cache
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import convert_sync_batchnorm
+from timm.models import adapt_input_conv
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from raytrain_jobs.config.image_job import BackboneSection
+from raytrain_jobs.config.image_job import DINOV2, BackboneSection
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.models import dinov2
+from raytrain_jobs.models.blocks import freeze_all_but_last
 
 
 def _similar_backbones(name: str) -> str:
-    known = timm.list_models() + timm.list_pretrained()
+    known = [*timm.list_models(), *timm.list_pretrained(), *DINOV2]
     return " or ".join(difflib.get_close_matches(name.lower(), known, n=2) or ["resnet18"])
 
 
@@ -36,8 +40,14 @@ def pretrained_options(name: str, pretrained: bool) -> Iterator[dict[str, Any]]:
     if isinstance(cached, str):
         yield {"pretrained_cfg_overlay": {"file": cached, "custom_load": False}}
         return
-    try:
+    with _downloading(name):
         yield {}
+
+
+@contextmanager
+def _downloading(name: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
             f"Cannot download the weights of model.backbone {name} ({str(error).splitlines()[0]}); "
@@ -53,7 +63,7 @@ class Normalise(nn.Module):
 
     def __init__(self, backbone: str | None, bands: int = 3) -> None:
         super().__init__()
-        source = timm.get_pretrained_cfg(backbone) if backbone else None
+        source = timm.get_pretrained_cfg(dinov2.timm_name(backbone)) if backbone else None
         mean, deviation = (source.mean, source.std) if source else (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
         if bands != 3:  # timm repeats the stem's weights in the same way
             mean, deviation = (tuple(islice(cycle(of), bands)) for of in (mean, deviation))
@@ -99,7 +109,7 @@ class Backbone(nn.Module):
         self.features = features
         self.channels: int = features.feature_info.channels()[-1]
         self._reduction: int = features.feature_info.reduction()[-1]
-        self._stride = stride
+        self.stride = stride
 
     def forward(self, images: Tensor) -> Tensor:
         # Convolutional models that can dilate take any size; others need whole patches.
@@ -108,9 +118,78 @@ class Backbone(nn.Module):
         if getattr(self.features, "output_fmt", None) == "NHWC":
             features = features.permute(0, 3, 1, 2)
         if padded is images:
-            return resize(features, tuple(blocks(side, self._stride) for side in images.shape[-2:]))
-        rows, columns = (blocks(side, self._stride) for side in images.shape[-2:])
-        return resize(features, tuple(blocks(side, self._stride) for side in padded.shape[-2:]))[..., :rows, :columns]
+            return resize(features, tuple(blocks(side, self.stride) for side in images.shape[-2:]))
+        rows, columns = (blocks(side, self.stride) for side in images.shape[-2:])
+        return resize(features, tuple(blocks(side, self.stride) for side in padded.shape[-2:]))[..., :rows, :columns]
+
+
+class PlainViT(nn.Module):
+    """[B, bands, H, W] to the patch tokens as a map, [B, channels, ceil(H / stride), ceil(W / stride)].
+
+    Without a `stride` it is the patch size. `stages` keeps only that many blocks.
+    """
+
+    def __init__(
+        self, config: BackboneSection, pretrained: bool, stride: int | None, stages: int | None = None, bands: int = 3
+    ) -> None:
+        super().__init__()
+        vit = create_vit(config.backbone, pretrained, bands)
+        if stages and stages > len(vit.blocks):
+            raise InputError(f"model.stages is {stages}, but {config.backbone} has {len(vit.blocks)} blocks; lower it.")
+        vit.prune_intermediate_layers([stages - 1 if stages else -1], prune_norm=config.final_norm is False)
+        self.features = nn.ModuleDict({"model": vit})  # as in a Backbone, so that weights move between the two
+        self.channels: int = vit.feature_info[-1]["num_chs"]
+        self.patch: int = vit.feature_info[-1]["reduction"]
+        self.stride = stride or self.patch
+
+    def forward(self, images: Tensor) -> Tensor:
+        vit: Any = self.features["model"]
+        padded = pad_to_multiple(pad_to_multiple(images, self.stride), self.patch)
+        (features,) = vit.forward_intermediates(padded, indices=1, norm=True, intermediates_only=True)
+        if self.stride == self.patch:
+            return features
+        # By a factor, not to a size, which would shift the far cells where the stride does not divide the patches.
+        features = F.interpolate(features, scale_factor=self.patch / self.stride, mode="bilinear")
+        return features[..., : blocks(images.shape[-2], self.stride), : blocks(images.shape[-1], self.stride)]
+
+
+def create_vit(backbone: str, pretrained: bool, bands: int = 3) -> Any:
+    """timm's whole model, for images of any number of patches."""
+    name = dinov2.timm_name(backbone)
+    options = any_size_options(name, {"features_only": True}) | {"in_chans": bands}
+    if backbone not in DINOV2:
+        with pretrained_options(name, pretrained) as source:
+            return timm.create_model(name, pretrained=pretrained, **options, **source)
+    vit = timm.create_model(name, **options)
+    if pretrained:
+        with _downloading(backbone):
+            tensors = dinov2.download(backbone)
+        tensors["patch_embed.proj.weight"] = adapt_input_conv(bands, tensors["patch_embed.proj.weight"])
+        vit.load_state_dict(tensors)
+    return vit
+
+
+@cache
+def is_plain_vit(backbone: str) -> bool:
+    """Whether it has patches, and then blocks that all work at one resolution."""
+    with torch.device("meta"):
+        model: Any = timm.create_model(dinov2.timm_name(backbone))
+    parts = ("patch_embed", "blocks", "feature_info", "prune_intermediate_layers")
+    return all(hasattr(model, part) for part in parts) and len({of["reduction"] for of in model.feature_info}) == 1
+
+
+def build_backbone(
+    config: BackboneSection,
+    pretrained: bool,
+    stride: int | None,
+    dilate_to: int,
+    stages: int | None = None,
+    bands: int = 3,
+) -> Backbone | PlainViT:
+    """Without a `stride`, a plain ViT gives a cell for each patch, and another model one for `dilate_to` pixels."""
+    if config.wants_plain_vit and is_plain_vit(config.backbone):
+        return PlainViT(config, pretrained, stride, stages, bands)
+    return Backbone(config.backbone, pretrained, stride or dilate_to, dilate_to, stages, bands)
 
 
 def _workable_options(name: str, dilate_to: int, stages: int | None) -> tuple[dict[str, Any], bool]:
@@ -155,7 +234,7 @@ def own_module(job: Job) -> nn.Module:
 
 def check_backbone(config: BackboneSection) -> None:
     """It is no part of the job's schema, which must load without torch."""
-    name = config.backbone
+    name = dinov2.timm_name(config.backbone)
     if not timm.is_model(name):
         raise InputError(f"model.backbone is {name!r}, which timm does not have; try {_similar_backbones(name)}.")
     try:
@@ -165,11 +244,15 @@ def check_backbone(config: BackboneSection) -> None:
         raise InputError(f"{problem}; try {_similar_backbones(name)}.") from None
     if config.pretrained and not (weights and weights.has_weights):
         raise InputError(f"model.pretrained is true, but timm has no weights for {name}; set it to false.")
+    if config.final_norm != "auto" and not is_plain_vit(name):
+        raise InputError(f"model.final_norm is set, but has no effect on {name}, which is no plain ViT; remove it.")
 
 
 def prepare_for_training(model: nn.Module, body: nn.Module, config: BackboneSection) -> nn.Module:
     if config.freeze_backbone:
         body.requires_grad_(False)
+    elif config.trainable_blocks:
+        freeze_all_but_last(body, config.trainable_blocks)
     if config.norm == "sync":
         return convert_sync_batchnorm(model).to(memory_format=torch.channels_last)
     for layer in model.modules():

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.models import dinov2
+from raytrain_jobs.models.backbones import PlainViT
 from raytrain_jobs.storage.weights import parse_weights, weights_source
 
 # Where the three original trainers, Lightning and timm keep the weights in a checkpoint.
@@ -35,6 +37,7 @@ def start_from(job: Job, model: nn.Module, transferable: Callable[..., dict[str,
     """Loads what fits, and returns an account of it. `transferable` is the task's method of that name."""
     location = str(job.model.init_from)
     given, source_job = _read(location)
+    given = _placed_in_vit(given, model)
     now = flatten(job.model_dump())
     changed = {key for key, value in flatten(source_job).items() if now.get(key) != value}
     renamed = _renamed(given, model.state_dict())
@@ -78,6 +81,14 @@ def _read(location: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         state = state[inner[0]]
     entries = state.items() if isinstance(state, Mapping) else ()
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(k)): v for k, v in entries if isinstance(v, Tensor)}, {}
+
+
+def _placed_in_vit(given: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """A bare ViT's tensors, under the model's names. Its class token and positions have too short a name to find."""
+    places = [name for name, part in model.named_modules() if isinstance(part, PlainViT)]
+    if not places or "patch_embed.proj.weight" not in (bare := dinov2.with_timm_names(given)):
+        return given
+    return {f"{places[0]}.features.model.{name}": tensor for name, tensor in bare.items()}
 
 
 def _renamed(given: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, str]:

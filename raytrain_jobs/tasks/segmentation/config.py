@@ -4,16 +4,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
-from raytrain_jobs.config.image_job import BackboneSection, Globs, ImageDataSection, ImageJob
+from raytrain_jobs.config.image_job import DINOV2, BackboneSection, Globs, ImageDataSection, ImageJob
 from raytrain_jobs.config.job import FactorySection
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Text, Whole, key_error
 from raytrain_jobs.data.registry import format_key
 
 Architecture = Literal[
+    "conv",
     "deeplabv3",
     "deeplabv3plus",
     "dpt",
     "fpn",
+    "linear",
     "linknet",
     "manet",
     "pan",
@@ -29,6 +31,8 @@ _ClassNames = Annotated[list[Text], Field(min_length=2, max_length=_MOST)]
 _Values = Annotated[list[Whole], Field(min_length=2)]
 _Colours = Annotated[list[Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]], Field(min_length=2)]
 _DILATED = ("deeplabv3", "deeplabv3plus", "smp_deeplabv3")
+OWN_ARCHITECTURES = {"deeplabv3": ("head_channels", "pooling"), "conv": ("head_channels",), "linear": ()}
+"""Those that are not segmentation-models-pytorch's, each with the keys of its head."""
 
 
 class SegAugmentConfig(FactorySection):
@@ -92,13 +96,13 @@ class SegDataConfig(ImageDataSection):
 
 class SegModelConfig(BackboneSection):
     backbone: str = "resnext101_32x8d"
-    """Any timm model, such as resnet18 or resnet50.a1_in1k."""
+    """Any timm model, such as resnet18 or resnet50.a1_in1k; or facebook/dinov2-small, -base or -large."""
     architecture: Architecture = "deeplabv3"
-    """The original's DeepLabV3, or an architecture of segmentation-models-pytorch."""
+    """The original's DeepLabV3, a `linear` or light `conv` head for ViTs, or one of segmentation-models-pytorch."""
     output_stride: Literal[8, 16] = 8
     """Stride of the backbone's features, for the DeepLab architectures."""
     head_channels: Count = 256
-    """Width of the `deeplabv3` head."""
+    """Width of the `deeplabv3` and `conv` heads."""
     pooling: Literal["sliding", "global"] = "sliding"
     """The `deeplabv3` head's image pooling at inference: a mean over the size of a crop, or over everything."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -113,10 +117,19 @@ class SegModelConfig(BackboneSection):
         if self.factory:
             self.check_factory("architecture", "output_stride", "head_channels", "pooling")
             return self
-        unused = ["options"] if self.architecture == "deeplabv3" else ["head_channels", "pooling"]
+        used = OWN_ARCHITECTURES.get(self.architecture)
+        unused = [key for key in ("head_channels", "pooling") if key not in (used or ())]
+        unused += ["final_norm"] if used is None else ["options"]
         unused += [] if self.architecture in _DILATED else ["output_stride"]
         self.refuse_unused(*unused, because=f"on {self.architecture}")
+        if used is None and self.backbone in DINOV2:
+            fix = f"use {', '.join(OWN_ARCHITECTURES)}, or set model.backbone=resnet18"
+            raise key_error("architecture", f"is {self.architecture}, which cannot take {self.backbone}; {fix}")
         return self
+
+    @property
+    def wants_plain_vit(self) -> bool:
+        return super().wants_plain_vit or self.architecture in ("linear", "conv")
 
 
 class SegLossConfig(FactorySection):
@@ -160,3 +173,7 @@ class SegmentationJob(ImageJob):
     data: SegDataConfig
     model: SegModelConfig = Field(default_factory=SegModelConfig)
     loss: SegLossConfig = Field(default_factory=SegLossConfig)
+
+    def trained_groups(self) -> tuple[str, ...]:
+        groups = super().trained_groups()
+        return tuple(name for name in groups if name != "head") if self.model.architecture == "linear" else groups

@@ -1,6 +1,7 @@
 """Models from images, [B, C, H, W] in 0..255, to logits, [B, classes, H, W], at any size."""
 
 import inspect
+import math
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -49,12 +50,30 @@ class DeepLabV3(nn.Module):
         stride, width = config.output_stride, config.head_channels
         pool_window = max(1, round(crop / stride)) if config.pooling == "sliding" else None
         self.normalise = backbones.Normalise(config.backbone, bands)
-        self.body = backbones.Backbone(config.backbone, pretrained, stride, dilate_to=stride, bands=bands)
+        self.body = backbones.build_backbone(config, pretrained, stride, dilate_to=stride, bands=bands)
         self.head = DeepLabV3Head(self.body.channels, width, width, stride, pool_window)
         self.cls = nn.Conv2d(width, class_count, 1)
 
     def forward(self, images: Tensor) -> Tensor:
         return backbones.resize(_plain(self.cls(self.head(self.body(self.normalise(images))))), images.shape[-2:])
+
+
+class LightModel(nn.Module):
+    """A linear layer on a backbone's last features, or a `ConvHead`: enough for a foundation model."""
+
+    def __init__(self, config: SegModelConfig, class_count: int, pretrained: bool, bands: int = 3) -> None:
+        super().__init__()
+        self.normalise = backbones.Normalise(config.backbone, bands)
+        self.body = backbones.build_backbone(config, pretrained, stride=None, dilate_to=16, bands=bands)
+        self.head = ConvHead(self.body.channels, config.head_channels, bands) if config.architecture == "conv" else None
+        self.cls = nn.Conv2d((self.head or self.body).channels, class_count, 1)
+        self._multiple = math.lcm(self.body.stride, ConvHead.stride if self.head else 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        padded = backbones.pad_to_multiple(self.normalise(images), self._multiple)
+        features = self.body(padded)
+        logits = self.cls(self.head(features, padded) if self.head else features)
+        return backbones.resize(_plain(logits), padded.shape[-2:])[..., : images.shape[-2], : images.shape[-1]]
 
 
 class SmpModel(nn.Module):
@@ -125,11 +144,13 @@ def _smp_options(config: SegModelConfig) -> dict[str, Any]:
 
 def build_model(job: SegmentationJob, pretrained: bool) -> nn.Module:
     config, class_count = job.model, len(job.data.class_names)
-    model: DeepLabV3 | SmpModel | OwnModel
+    model: DeepLabV3 | LightModel | SmpModel | OwnModel
     if config.factory:
         model = OwnModel(job)
     elif config.architecture == "deeplabv3":
         model = DeepLabV3(config, class_count, job.data.augment.crop, pretrained, job.data.input_channels)
+    elif config.architecture in ("linear", "conv"):
+        model = LightModel(config, class_count, pretrained, job.data.input_channels)
     else:
         model = SmpModel(config, class_count, pretrained, job.data.input_channels)
     return backbones.prepare_for_training(model, model.body, config)
@@ -144,6 +165,34 @@ def _convolution(inputs: int, outputs: int, dilation: int | None = None) -> nn.C
     layer = nn.Conv2d(inputs, outputs, 3 if dilation else 1, padding=dilation or 0, dilation=dilation or 1, bias=False)
     nn.init.xavier_normal_(layer.weight, nn.init.calculate_gain("leaky_relu", _SLOPE))
     return layer
+
+
+def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), *_norm(outputs))
+
+
+class ConvHead(nn.Module):
+    """Features [B, inputs, h, w] and their images [B, bands, H, W] to [B, channels, H / 2, W / 2].
+
+    A patch is too coarse for edges and thin things, so two convolutions of the image join in on the way up.
+    """
+
+    stride = 4
+    """Of the coarser of those two."""
+
+    def __init__(self, inputs: int, width: int, bands: int) -> None:
+        super().__init__()
+        self.channels, narrow = backbones.blocks(width, 2), backbones.blocks(width, 4)
+        self.detail = nn.ModuleList([_unit(bands, narrow, stride=2), _unit(narrow, self.channels, stride=2)])
+        self.up = nn.Sequential(nn.ConvTranspose2d(inputs, width, 2, stride=2, bias=False), *_norm(width))
+        self.fuse = nn.ModuleList([_unit(width + self.channels, width), _unit(width + narrow, self.channels)])
+
+    def forward(self, features: Tensor, images: Tensor) -> Tensor:
+        half = self.detail[0](images)
+        features = self.up(features)
+        for fuse, detail in zip(self.fuse, (self.detail[1](half), half), strict=True):
+            features = fuse(torch.cat([backbones.resize(features, detail.shape[-2:]), detail], dim=1))
+        return features
 
 
 class DeepLabV3Head(nn.Module):
