@@ -42,6 +42,10 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
     """What stays on one side of a split that is made here: Roboflow's `.rf.` copies, equal files, a folder's images."""
     val_fraction: Fraction | None = None
     """The share of the training images to validate on: 0.1 if the data has no validation split, which it replaces."""
+    fold: Whole | None = None
+    """For k-fold cross-validation: which part of the training images to validate on, counted from 0."""
+    folds: Annotated[int, Field(ge=2)] = 5
+    """How many such parts there are."""
     group_by: Text | None = None
     """Keeps a video's frames on one side: `prefix` (the name before its last number), `folder`, or a regex."""
     train_on: Literal["train", "val", "test"] = "train"
@@ -54,6 +58,12 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
             raise key_error("scaling", f"is {self.scaling}; give each band a pair [low, high]")
         if self.reading == 1:
             self.refuse_unused("images", *PIXEL_KEYS, "scaling", "keep_together", because="while data.reading is 1")
+        if self.fold is None:
+            self.refuse_unused("folds", because="without data.fold or the cross-validate command")
+        elif self.fold >= self.folds:
+            raise key_error("fold", f"is {self.fold}, and data.folds is {self.folds}; use 0 to {self.folds - 1}")
+        else:
+            self.refuse_unused("val_fraction", because="with data.fold")
         try:
             re.compile(self.group_by or "")
         except re.error as error:

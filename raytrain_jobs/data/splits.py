@@ -57,14 +57,15 @@ def settle_splits(layout: Layout[R], config: ImageDataSection) -> tuple[dict[str
         splits.pop("train", None)
     if "train" not in splits:
         return splits, []
-    is_made_here = "val" not in splits or config.val_fraction is not None
+    key, split_off = ("val_fraction", _split_off_validation) if config.fold is None else ("fold", _split_off_fold)
+    is_made_here = "val" not in splits or getattr(config, key) is not None
     if is_made_here and "val" in splits:
         del splits["val"]
-        assume("data.val_fraction is set, so the data's own validation split is not used.")
+        assume(f"data.{key} is set, so the data's own validation split is not used.")
     _warn_of_parted_copies(splits)
     if is_made_here:
         groups, kinds = _groups(splits["train"], config, layout.format)
-        return _in_order(splits | _split_off_validation(splits["train"], groups, config)), kinds
+        return _in_order(splits | split_off(splits["train"], groups, config)), kinds
     if config.group_by:
         train, val = ({_group(record.name, config) for record in splits[split]} for split in ("train", "val"))
         shared = sorted(train & val)
@@ -148,7 +149,7 @@ def _split_off_validation(records: list[R], groups: list[str], config: ImageData
     """By a hash of the name, so that an image stays on its side as others are added."""
     if len(records) == 1:
         return {"train": records, "val": records}
-    if page_of(records[0]) is not None and len({record.image for record in records}) == 1:
+    if _is_one_stack(records):
         count = min(max(1, round((config.val_fraction or 0.1) * len(records))), len(records) - 1)
         assume(f"Validating on the last {count} of the {len(records)} slices of the only stack (data.val_fraction).")
         return {"train": records[:-count], "val": records[-count:]}
@@ -159,10 +160,36 @@ def _split_off_validation(records: list[R], groups: list[str], config: ImageData
     val = [record for record, draw in zip(records, draws, strict=True) if draw <= threshold]
     train = [record for record, draw in zip(records, draws, strict=True) if draw > threshold]
     assume(f"Validating on {len(val)} of the {len(records)} training images (data.val_fraction).")
+    _warn_of_parted_videos(train, val, config)
+    return {"train": train, "val": val}
+
+
+def _split_off_fold(records: list[R], groups: list[str], config: ImageDataSection) -> dict[str, list[R]]:
+    """Each group goes to the smallest fold so far, the large groups first. The seed has no say."""
+    if _is_one_stack(records):  # neighbouring slices are alike
+        groups = [str(place * config.folds // len(records)) for place in range(len(records))]
+    sizes, filled, fold_of = Counter(groups), [0] * config.folds, {}
+    if len(sizes) < config.folds:
+        fix = "lower it" if len(sizes) > 1 else "add images, or change data.group_by"
+        raise InputError(f"data.folds is {config.folds}, but the training images form {len(sizes)} groups; {fix}.")
+    for group in sorted(sizes, key=lambda group: (-sizes[group], _draw(group))):
+        fold_of[group] = filled.index(min(filled))
+        filled[fold_of[group]] += sizes[group]
+    val = [record for record, group in zip(records, groups, strict=True) if fold_of[group] == config.fold]
+    train = [record for record, group in zip(records, groups, strict=True) if fold_of[group] != config.fold]
+    assume(f"Validating on {len(val)} of the {len(records)} training images (data.fold and data.folds).")
+    _warn_of_parted_videos(train, val, config)
+    return {"train": train, "val": val}
+
+
+def _is_one_stack(records: list[R]) -> bool:
+    return page_of(records[0]) is not None and len({record.image for record in records}) == 1
+
+
+def _warn_of_parted_videos(train: list[R], val: list[R], config: ImageDataSection) -> None:
     if not config.group_by and _look_like_frames(train, val):
         risk = "The names look like frames of videos, and neighbouring frames on both sides flatter the score."
         assume(f"{risk} If they are, set data.group_by=prefix.")
-    return {"train": train, "val": val}
 
 
 def _look_like_frames(*sides: list[R]) -> bool:

@@ -29,7 +29,8 @@ def test_a_job_learns_what_it_did(case, tiny_data, tmp_path):
     expected = json.loads((FIXTURES / "curves.json").read_text())[case]
     assert found["loss"] == pytest.approx(expected["loss"], rel=2e-3)
     assert found["gradient_norm"] == pytest.approx(expected["gradient_norm"], rel=2e-2)
-    assert found["metrics"] == pytest.approx(expected["metrics"], rel=1e-2, abs=1e-4)
+    released = {name: found["metrics"][name] for name in expected["metrics"]}  # a later release may add some
+    assert released == pytest.approx(expected["metrics"], rel=1e-2, abs=1e-4)
 
 
 def test_a_users_task_goes_through_every_command(tiny_data, tmp_path):

@@ -89,7 +89,9 @@ def test_a_run_of_format_1_loads_predicts_and_resumes(tmp_path, name):
     kept = shutil.copytree(REPOSITORY / "tests" / "fixtures" / "format-1" / name, tmp_path / name)
     run, moved = kept / "run", f"data.root={kept / 'data'}"
     stored = status(run)
-    assert raytrain_jobs.eval(run, moved).metrics == pytest.approx(stored["best"]["metrics"], rel=1e-3)
+    best, unbroken = stored["best"]["metrics"], json.loads((kept / "unbroken.json").read_text())
+    scored = raytrain_jobs.eval(run, moved).metrics  # later releases have added metrics
+    assert {metric: scored[metric] for metric in best} == pytest.approx(best, rel=1e-3)
     source = kept / "data" / ("transforms_val.json" if name == "rendering" else "images")
     assert all(file.stat().st_size for file in raytrain_jobs.predict(run, source, out=tmp_path / "out").files)
 
@@ -97,7 +99,7 @@ def test_a_run_of_format_1_loads_predicts_and_resumes(tmp_path, name):
     assert (stored["step"], resumed.step, resumed.run) == (4, 6, run)
     assert not (run / "earlier").exists()
     assert [step for step, _ in history(run, "train", "loss")] == [2, 4, 6]
-    assert resumed.metrics == pytest.approx(json.loads((kept / "unbroken.json").read_text()), rel=1e-2)
+    assert {metric: resumed.metrics[metric] for metric in unbroken} == pytest.approx(unbroken, rel=1e-2)
 
 
 def test_a_search_of_format_1_opens_and_continues(ray_cluster, tmp_path):

@@ -44,14 +44,26 @@ class SegAugmentConfig(FactorySection):
     """The share of the area, by default [0.5, 2]; for `scale_crop` the zoom, by default [0.7, 2]."""
     aspect: Range | None = None
     """Width over height of the cut, by default [3/4, 4/3]; for `scale_crop` [1, 1]."""
+    rare_class_sampling: Probability = 0.0
+    """The share of crops that are moved onto a pixel of one of the image's classes, more often the smaller it is."""
     flip: Probability = 0.5
     """Probability of a horizontal flip."""
+    vertical_flip: Probability = 0.0
+    """Probability of a vertical flip."""
+    rotate90: Probability = 0.0
+    """Probability of a rotation by 0, 90, 180 or 270 degrees, drawn evenly."""
+    elastic: Annotated[float, Field(ge=0, le=32)] = 0.0
+    """Elastic warp: the standard deviation, in pixels, of how far the nodes of a grid of about 64 pixels move."""
     color_jitter: Probability = 0.0
     """Strength of random changes to brightness, contrast and saturation."""
+    blur_probability: Probability = 0.0
+    """How often a Gaussian blur is applied, with a sigma of 0.3 to 1.5 pixels."""
+    gaussian_noise: Probability = 0.0
+    """The largest standard deviation of added noise, as a share of the range from black to white."""
 
     @model_validator(mode="after")
     def _fill_ranges(self) -> Self:
-        self.check_factory("method", "scale", "aspect", "flip", "color_jitter")
+        self.check_factory(*(key for key in self.own_keys() if key != "crop"))
         if self.factory:
             return self
         is_voc = self.method == "resized_crop"

@@ -1,33 +1,28 @@
 """Segmentation's data: it reads and checks the masks, settles the classes, and loads and augments samples."""
 
-import math
-import random
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torchvision import transforms
-from torchvision.transforms import v2
 
-from raytrain_jobs.data.bands import GREY, as_picture, jitter
+from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.data.images import Header
 from raytrain_jobs.data.scan import sample_key
 from raytrain_jobs.data.validation import checking, fault, warn
 from raytrain_jobs.engine.task import Batch, Suggestions
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
+from raytrain_jobs.tasks.segmentation.augmentation import augment
 from raytrain_jobs.tasks.segmentation.classes import STRAY, Pixels, classes_of, resolve_classes, stray_fault, totals
-from raytrain_jobs.tasks.segmentation.config import SegAugmentConfig, SegDataConfig, SegmentationJob
+from raytrain_jobs.tasks.segmentation.config import SegDataConfig, SegmentationJob
 from raytrain_jobs.tasks.segmentation.masks import IGNORED, MaskLayout, MaskRecord, overlay
 from raytrain_jobs.tasks.segmentation.model import check_options
 from raytrain_jobs.tasks.segmentation.reading import ScannedMasks, mask_values, read_masks, scan_masks
 
-_Box = tuple[int, int, int, int]
 _MOST_IGNORED_SHARE = 0.5
 
 
@@ -155,36 +150,3 @@ def _refuse_jpeg(record: MaskRecord, config: SegDataConfig) -> None:
     if record.mask.suffix.lower() in (".jpg", ".jpeg") and config.mask_values != "binary":
         fix = "export the masks as PNG, or for one class set data.mask_values=binary"
         raise InputError(f"{record.mask} is a JPEG, whose compression invents labels; {fix}.")
-
-
-def augment(sample: Batch, config: SegAugmentConfig) -> Batch:
-    """The original trainer's. Images resize bilinearly, and masks by nearest neighbour."""
-    image, mask, crop = sample["image"], sample["mask"], config.crop
-    scale, aspect = cast(list[float], config.scale), cast(list[float], config.aspect)
-    if config.method == "resized_crop":
-        box, size = transforms.RandomResizedCrop.get_params(image, scale, aspect), [crop, crop]
-    else:
-        box, size = _zoomed_box(image, crop, scale, aspect)
-    image = v2.functional.resized_crop(image, *box, size)
-    mask = v2.functional.resized_crop(mask[None], *box, size, v2.InterpolationMode.NEAREST_EXACT)[0]
-    if strength := config.color_jitter:
-        image = jitter(image, strength)
-    if size != [crop, crop]:
-        top, left = (random.randint(0, crop - side) for side in size)
-        padding = (left, crop - size[1] - left, top, crop - size[0] - top)
-        image, mask = F.pad(image, padding, value=GREY), F.pad(mask, padding, value=IGNORED)
-    if random.random() < config.flip:
-        image, mask = image.flip(-1), mask.flip(-1)
-    return {"image": image, "mask": mask}
-
-
-def _zoomed_box(image: Tensor, crop: int, scale: list[float], aspect: list[float]) -> tuple[_Box, list[int]]:
-    """What a crop of the zoomed image would show, and its size there. Only that part need be resized."""
-    zoom = random.uniform(*scale)
-    stretch = math.exp(random.uniform(*map(math.log, aspect)) / 2)
-    starts, extents, size = [], [], []
-    for side, factor in zip(image.shape[-2:], (zoom * stretch, zoom / stretch), strict=True):
-        extents.append(min(side, max(1, round(crop / factor))))
-        starts.append(random.randint(0, side - extents[-1]))
-        size.append(min(crop, max(1, round(side * factor))))
-    return (starts[0], starts[1], extents[0], extents[1]), size

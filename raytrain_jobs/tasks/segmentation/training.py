@@ -1,6 +1,7 @@
 """Segmentation's training: the step, the losses and the metrics."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.engine.task import Batch, Headline, StepResult, Summary, Totals, named_loss
 from raytrain_jobs.errors import name_some
 from raytrain_jobs.tasks.common.labelled_images import BackboneTraining
+from raytrain_jobs.tasks.segmentation.boundaries import boundary_counts
 from raytrain_jobs.tasks.segmentation.config import SegLossConfig, SegmentationJob
 from raytrain_jobs.tasks.segmentation.masks import IGNORED, overlay
 from raytrain_jobs.tasks.segmentation.model import best_classes, build_model, infer_logits
@@ -16,8 +18,14 @@ from raytrain_jobs.tasks.segmentation.model import best_classes, build_model, in
 _TORCH_IGNORES = -100
 
 
+class Prediction(NamedTuple):
+    classes: Tensor
+    """[B, H, W]"""
+    is_of_crops: bool
+
+
 class SegmentationTraining(BackboneTraining[SegmentationJob]):
-    """A step's output is the predicted classes, [B, H, W]."""
+    """A step's output is a `Prediction`."""
 
     headline = Headline("miou", higher_is_better=True)
     class_keys = ("data.classes",)
@@ -36,32 +44,38 @@ class SegmentationTraining(BackboneTraining[SegmentationJob]):
     def most_scored_pixels(self) -> float:
         return super().most_scored_pixels / max(1, *self.job.model.scales) ** 2
 
-    def scored(self, logits: Tensor, batch: Batch) -> StepResult:
+    def step(self, model: nn.Module, batch: Batch) -> StepResult:
+        return self.scored(model(batch["image"]), batch, is_of_crops=True)
+
+    def scored(self, logits: Tensor, batch: Batch, is_of_crops: bool = False) -> StepResult:
         labels = batch["mask"].long()
         if self.own_loss:
             loss, terms = named_loss(self.own_loss(logits, labels.masked_fill(labels == IGNORED, _TORCH_IGNORES)))
         else:
             loss, terms = segmentation_loss(logits, labels, self.job.loss)
-        return StepResult(best_classes(logits.detach()), loss, terms)
+        return StepResult(Prediction(best_classes(logits.detach()), is_of_crops), loss, terms)
 
-    def tally(self, output: Tensor, batch: Batch) -> Totals:
-        confusion = confusion_matrix(batch["mask"].long(), output, self._class_count)
-        return {"confusion": confusion, "samples": confusion.new_full((), len(output))}
+    def tally(self, output: Prediction, batch: Batch) -> Totals:
+        confusion = confusion_matrix(batch["mask"].long(), output.classes, self._class_count)
+        totals = {"confusion": confusion, "samples": confusion.new_full((), len(output.classes))}
+        if not output.is_of_crops:  # the band's width follows from the whole image's size
+            totals["boundaries"] = boundary_counts(batch["mask"], output.classes, self._class_count)
+        return totals
 
     def summarise(self, totals: Totals) -> Summary:
-        summary = summarise_confusion(totals["confusion"], self.job.data.class_names)
+        summary = summarise_confusion(totals["confusion"], self.job.data.class_names, totals.get("boundaries"))
         metrics = summary.metrics | {"total_samples": float(totals["samples"])}
         warning = _doubt(totals["confusion"], self.job.data.class_names, metrics.get("miou", 0))
         return replace(summary, metrics=metrics, warning=warning, confusion=totals["confusion"].tolist())
 
     def score_sample(self, totals: Totals) -> dict[str, float]:
-        metrics = summarise_confusion(totals["confusion"], []).metrics
-        return {name: metrics[name] for name in ("miou", "overall_acc") if name in metrics}
+        metrics = summarise_confusion(totals["confusion"], [], totals.get("boundaries")).metrics
+        return {name: metrics[name] for name in ("miou", "overall_acc", "mdice", "boundary_iou") if name in metrics}
 
-    def preview(self, output: Tensor, batch: Batch) -> Tensor:
+    def preview(self, output: Prediction, batch: Batch) -> Tensor:
         """The image, its labels and the prediction, side by side."""
-        image = as_picture(batch["image"][0].cpu())
-        return torch.cat([image, *(overlay(image, mask[0], self._class_count) for mask in (batch["mask"], output))], 2)
+        image, masks = as_picture(batch["image"][0].cpu()), (batch["mask"], output.classes)
+        return torch.cat([image, *(overlay(image, mask[0], self._class_count) for mask in masks)], 2)
 
 
 def segmentation_loss(logits: Tensor, labels: Tensor, config: SegLossConfig) -> tuple[Tensor, dict[str, Tensor]]:
@@ -112,7 +126,7 @@ def confusion_matrix(labels: Tensor, predictions: Tensor, class_count: int) -> T
     return counts[:-1].view(class_count, class_count)
 
 
-def summarise_confusion(confusion: Tensor, class_names: list[str]) -> Summary:
+def summarise_confusion(confusion: Tensor, class_names: list[str], boundaries: Tensor | None = None) -> Summary:
     """Means are over the classes that the labels have, except precision, which is over all."""
     counts = confusion.double()
     labelled, predicted, correct = counts.sum(1), counts.sum(0), counts.diagonal()
@@ -128,7 +142,12 @@ def summarise_confusion(confusion: Tensor, class_names: list[str]) -> Summary:
         "mean_precision": precision.mean(),
         "freqw_acc": (labelled * iou).sum() / counts.sum(),
     }
-    columns = {"iou": iou, "acc": accuracy, "precision": precision}
+    columns = {"iou": iou, "dice": 2 * iou / (1 + iou)}
+    metrics["mdice"] = columns["dice"][present].mean()
+    if boundaries is not None:
+        columns["boundary_iou"] = boundaries[0].double() / boundaries[1].clamp(min=1)
+        metrics["boundary_iou"] = columns["boundary_iou"][present].mean()
+    columns |= {"acc": accuracy, "precision": precision}
     table = [
         {"class": name}
         | {column: float(values[index]) if present[index] else None for column, values in columns.items()}

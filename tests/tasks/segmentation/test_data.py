@@ -10,8 +10,8 @@ from PIL import Image
 from raytrain_jobs import InputError
 from raytrain_jobs.engine.run_setup import resolve_job
 from raytrain_jobs.tasks import build_task
+from raytrain_jobs.tasks.segmentation.augmentation import augment
 from raytrain_jobs.tasks.segmentation.config import SegAugmentConfig
-from raytrain_jobs.tasks.segmentation.data import augment
 from raytrain_jobs.tasks.segmentation.masks import IGNORED
 
 LABELS = np.array([[0, 1, 2, 255]] * 3, dtype=np.uint8)

@@ -39,9 +39,8 @@ def test_metrics(shared):
     confusion = sum(confusion_matrix(labels[part], predictions[part], 7) for part in (slice(2), slice(2, 5)))
     assert confusion.tolist() == values["confusion"].tolist()
     summary = summarise_confusion(confusion, list("abcdefg"))
-    expected = {name: float(values["mean_iou" if name == "miou" else name]) for name in summary.metrics}
-    assert len(expected) == 5
-    assert summary.metrics == pytest.approx(expected, abs=1e-6)
+    for name in ("miou", "overall_acc", "mean_acc", "mean_precision", "freqw_acc"):
+        assert summary.metrics[name] == pytest.approx(float(values["mean_iou" if name == "miou" else name]), abs=1e-6)
     for column, key in (("iou", "class_iou"), ("acc", "class_acc"), ("precision", "class_prec")):
         np.testing.assert_allclose(np.array([row[column] for row in summary.table], float), values[key], atol=1e-6)
 
