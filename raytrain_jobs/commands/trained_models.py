@@ -49,6 +49,7 @@ _EVAL_KEYS = (
     "data.masks",
     "data.labels",
     "data.also_read",
+    "data.match_radius",
     "run.loader_processes",
 )
 _WORKER_KEYS = tuple(f"run.{key}" for key in ("address", "queue_timeout", *PLACEMENT_KEYS))
@@ -275,7 +276,7 @@ def predict(
                 problem = f"--{option.replace('_', '-')} is for {_USES[option]}"
                 raise InputError(f"{problem}, and this is a {job.task} run; leave it out.")
         location = str(source if "://" in str(source) else path)
-        on_workers = partial(_on_workers, stored, workers, location, probabilities) if workers else None
+        on_workers = partial(_on_workers, stored, workers, location, probabilities, points) if workers else None
         request = PredictRequest(
             path, folder, orbit, probabilities, on_workers, partial(counted, console=console), **more
         )
@@ -284,7 +285,7 @@ def predict(
 
 
 def _on_workers(
-    stored: StoredModel, workers: int, location: str, probabilities: bool, images: list[Entry]
+    stored: StoredModel, workers: int, location: str, probabilities: bool, points: bool, images: list[Entry]
 ) -> Iterable[Predicted]:
     from raytrain_jobs.runtime.ray_map import map_on_cluster
 
@@ -293,7 +294,7 @@ def _on_workers(
 
     def start(use_gpu: bool) -> Callable[[Entry], Predicted]:
         predictor = cast(ImagePredictor, build_predictor(build_task(values).with_values({"run.gpu": use_gpu}), tensors))
-        return partial(predictor.predict_file, data_path(location), probabilities)
+        return partial(predictor.predict_file, data_path(location), probabilities, points)
 
     return map_on_cluster(job, start, images)
 

@@ -5,9 +5,11 @@ import hashlib
 import io
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from raytrain_jobs.storage.folder import csv_bytes, write_whole
 log = logging.getLogger(__name__)
 
 SOFTWARE = "raytrain-jobs"
+POINTS_FILE = "points.csv"
 _TABLE_SECONDS = 30
 
 
@@ -71,6 +74,32 @@ class Predicted:
     files: dict[str, bytes] = field(default_factory=dict)
     row: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    points: list[dict[str, Any]] = field(default_factory=list)
+
+
+class PointsTable:
+    """A row for each point. An image that is predicted again loses its earlier rows, even if it gets no new ones."""
+
+    def __init__(self, path: Path, columns: Sequence[str], is_wanted: bool) -> None:
+        is_ours = path.exists() and is_prediction(path)
+        earlier = csv.DictReader(io.StringIO(read_text(path) if is_ours else "", newline=""))
+        self.path, self.is_wanted, self._has_changed = path, is_wanted, False
+        self._columns = ["image", *columns] if is_wanted else earlier.fieldnames or []
+        # As text, since a folder of crowds has millions of points.
+        self._lines = {image: _as_lines(rows, self._columns) for image, rows in groupby(earlier, itemgetter("image"))}
+
+    def add(self, result: Predicted) -> None:
+        named, *rows = _as_stored([{"image": result.image, **row} for row in ({}, *result.points)])
+        if self.is_wanted:
+            self._lines[named["image"]], self._has_changed = _as_lines(rows, self._columns), True
+        elif self._lines.pop(named["image"], None):
+            if not self._has_changed:
+                log.warning("These images lose their earlier rows in %s; --points writes new ones.", self.path)
+            self._has_changed = True
+
+    def write(self) -> None:
+        if self._has_changed:
+            _write_signed(self.path, self._columns, "".join(self._lines[image] for image in sorted(self._lines)))
 
 
 def remove_probabilities(out: Path, new: Predicted) -> None:
@@ -89,9 +118,18 @@ def remove_probabilities(out: Path, new: Predicted) -> None:
         log.warning("Earlier files in %s %s; --probabilities writes new ones.", out / "probabilities", what)
 
 
-def write_predictions(results: Iterable[Predicted], out: Path, table_file: str) -> tuple[list[Path], list[str]]:
+def write_predictions(
+    results: Iterable[Predicted], out: Path, table_file: str, points: PointsTable | None = None
+) -> tuple[list[Path], list[str]]:
     """Returns the predictions' files, and the images that could not be read."""
-    files, rows, errors, tabled_at = [], [], {}, time.monotonic()
+    files, errors, tabled_at = [], {}, time.monotonic()
+    rows: list[dict[str, Any]] = []
+
+    def write_tables() -> None:
+        _write_table(out / table_file, rows)
+        if points:
+            points.write()
+
     try:
         for result in results:
             if result.error:
@@ -99,17 +137,19 @@ def write_predictions(results: Iterable[Predicted], out: Path, table_file: str) 
                 errors[result.image] = result.error
                 continue
             rows += [{"image": result.image, **result.row}] if result.row else []
+            if points:
+                points.add(result)
             remove_probabilities(out, result)
             for name, content in result.files.items():
                 write_whole(out / name, content)
             if rows and time.monotonic() - tabled_at > _TABLE_SECONDS:  # even SIGKILL leaves most of them
-                _write_table(out / table_file, rows)
+                write_tables()
                 tabled_at = time.monotonic()
             files += [] if result.row else [out / name for name in result.files][:1]
     finally:  # an interruption does not lose the rows before it
         if rows:
-            _write_table(out / table_file, rows)
-            files.append(out / table_file)
+            write_tables()
+            files += [out / table_file, *([points.path] if points and points.is_wanted else [])]
     if not files:
         raise InputError(f"No image could be read. {next(iter(errors.values()), '')}")
     return sorted(files), sorted(errors)
@@ -117,12 +157,22 @@ def write_predictions(results: Iterable[Predicted], out: Path, table_file: str) 
 
 def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:
     """The rows of earlier predictions into this folder stay, as their pictures do."""
-    texts = (csv_bytes(rows).decode(), read_text(path) if path.exists() else "")
-    new, earlier = (list(csv.DictReader(io.StringIO(text, newline=""))) for text in texts)
-    by_image = {row["image"]: row for row in [*earlier, *new]}
-    content = io.StringIO()
-    writer = csv.DictWriter(content, list(new[0]), extrasaction="ignore")
-    writer.writeheader()
-    writer.writerows(by_image[image] for image in sorted(by_image))
-    sign_table(path, content.getvalue().encode())
-    write_whole(path, content.getvalue().encode())
+    new, earlier = _as_stored(rows), csv.DictReader(io.StringIO(read_text(path) if path.exists() else "", newline=""))
+    by_image, columns = {row["image"]: row for row in [*earlier, *new]}, list(new[0])
+    _write_signed(path, columns, _as_lines((by_image[image] for image in sorted(by_image)), columns))
+
+
+def _as_stored(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """As they would be read back, with their text made safe for a spreadsheet."""
+    return list(csv.DictReader(io.StringIO(csv_bytes(rows).decode(), newline="")))
+
+
+def _as_lines(rows: Iterable[dict[str, str]], columns: Sequence[str]) -> str:
+    csv.DictWriter(text := io.StringIO(), columns, extrasaction="ignore").writerows(rows)
+    return text.getvalue()
+
+
+def _write_signed(path: Path, columns: Sequence[str], lines: str) -> None:
+    content = (_as_lines([{column: column for column in columns}], columns) + lines).encode()
+    sign_table(path, content)
+    write_whole(path, content)

@@ -24,7 +24,15 @@ from raytrain_jobs.engine.sampling import restored_generators
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import local_device
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.inference.outputs import Predicted, is_prediction, refuse_to_overwrite, signed, write_predictions
+from raytrain_jobs.inference.outputs import (
+    POINTS_FILE,
+    PointsTable,
+    Predicted,
+    is_prediction,
+    refuse_to_overwrite,
+    signed,
+    write_predictions,
+)
 
 _BANDS = ((), (3,), (4,))  # of a grey, RGB or RGBA array
 Entry = tuple[str, tuple[str, int | None]]
@@ -116,6 +124,17 @@ class ImagePredictor(Predictor[JobT]):
         """A picture for each of `picture_files`."""
         return []
 
+    def table_row(self, result: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in result.items() if isinstance(value, int | float | str)}
+
+    @property
+    def point_columns(self) -> tuple[str, ...]:
+        """Those of `point_rows`, for a predictor that has the option `points`."""
+        return ("x", "y")
+
+    def point_rows(self, result: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{"x": round(x, 2), "y": round(y, 2)} for x, y in result["points"].tolist()]
+
     def predict_one(self, source: object) -> dict[str, Any]:
         return self._predict(self._as_image(source))
 
@@ -153,11 +172,17 @@ class ImagePredictor(Predictor[JobT]):
             for page in self._slices(source if source.is_file() else source / file)
         }
         self._refuse_other_files(images, request)
-        here = partial(self.predict_file, source, request.probabilities)
+        here = partial(self.predict_file, source, request.probabilities, request.points)
         results = request.on_workers(list(images.items())) if request.on_workers else map(here, images.items())
-        return write_predictions(request.with_progress(results, "Predicting", total=len(images)), out, self.table_file)
+        points = PointsTable(out / POINTS_FILE, self.point_columns, request.points) if self._has_points else None
+        shown = request.with_progress(results, "Predicting", total=len(images))
+        return write_predictions(shown, out, self.table_file, points)
 
-    def predict_file(self, source: Path, with_probabilities: bool, entry: Entry) -> Predicted:
+    @property
+    def _has_points(self) -> bool:
+        return "points" in self.options
+
+    def predict_file(self, source: Path, with_probabilities: bool, with_points: bool, entry: Entry) -> Predicted:
         """It writes nothing."""
         name, (file, page) = entry
         path, file = source if source.is_file() else source / file, file if page is None else f"{file}#{page}"
@@ -166,19 +191,21 @@ class ImagePredictor(Predictor[JobT]):
         except InputError as error:
             return Predicted(name, file, error=str(error))
         result = self._predict(image)
+        if self._has_points and not with_points:
+            del result["points"]  # so that they are not drawn
         pictures = zip(self.picture_files, self.draw(image, result), strict=True)
         files = {pattern.format(name): signed(picture) for pattern, picture in pictures}
         if with_probabilities:
             np.save(content := io.BytesIO(), result["probabilities"].half().cpu().numpy())
             files[f"probabilities/{name}.npy"] = content.getvalue()
-        row = {key: value for key, value in result.items() if isinstance(value, int | float | str)}
-        return Predicted(name, file, files, row)
+        points = self.point_rows(result) if with_points else []
+        return Predicted(name, file, files, self.table_row(result), points=points)
 
     def _refuse_other_files(self, images: Collection[str], request: PredictRequest) -> None:
         out, targets = request.out, Counter(pattern.format(name) for name in images for pattern in self.picture_files)
         for name in (name for name, count in targets.items() if count > 1):
             raise InputError(f"Two predictions would both be {name}; rename the input's folder of that name.")
-        refuse_to_overwrite(out / name for name in (*targets, self.table_file))
+        refuse_to_overwrite(out / name for name in (*targets, self.table_file, *[POINTS_FILE] * request.points))
         for name in images if request.probabilities else ():
             if (path := out / f"probabilities/{name}.npy").exists() and not (out / f"{name}.png").exists():
                 raise InputError(f"{path} exists and is not an earlier prediction; choose another --out.")

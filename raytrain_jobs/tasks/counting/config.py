@@ -64,6 +64,8 @@ class CountDataConfig(ImageDataSection):
     """The layout of `root`."""
     categories: Annotated[list[Text], Field(min_length=1)] | None = None
     """The labels to count, where the files name them; by default all."""
+    by_category: bool = False
+    """Count each of the `categories` apart, with one model."""
     counted: Literal["auto", "points", "keypoints", "objects", "centres"] = "auto"
     """What counts among shapes: only `points`, all `keypoints` too, each of the `objects` once, or only `centres`."""
     units: Literal["auto", "pixels", "percent", "fraction"] = "auto"
@@ -74,30 +76,80 @@ class CountDataConfig(ImageDataSection):
     """An object in a dot image: each of the marked `pixels` or `blobs`, or as many as a pixel's `values` say."""
     repeated_points: Literal["keep", "drop"] = "keep"
     """Whether a point that lies exactly on another one counts."""
-    baseline_count: NonNegative | Auto = "auto"
-    """The constant guess that scores are shown beside; by default the training images' mean count."""
+    baseline_count: NonNegative | list[NonNegative] | Auto = "auto"
+    """The constant guess that scores are shown beside, or a list by category; by default the training images' mean."""
+    match_radius: Positive = 8.0
+    """For precision, recall and F1: how many pixels a predicted point may lie from its label."""
     augment: CountAugmentConfig = Field(default_factory=CountAugmentConfig)
+
+    @model_validator(mode="after")
+    def _check_categories(self) -> Self:
+        names, guess = self.category_names, self.baseline_count
+        if names and not len(set(names)) == len(names) > 1:
+            raise key_error("categories", f"is {names}, but data.by_category needs two or more, each named once")
+        if not self.by_category and isinstance(guess, list):
+            raise key_error("baseline_count", f"is {guess}; give one number, or set data.by_category=true")
+        if self.by_category and guess != "auto" and not (isinstance(guess, list) and len(guess) == len(names)):
+            fix = "list them in data.categories and give a number for each, or set it to auto"
+            raise key_error("baseline_count", f"is {guess}, but the categories count apart; {fix}")
+        return self
+
+    @property
+    def category_names(self) -> list[str]:
+        """Of a resolved job: those that count apart, in the order of the model's maps."""
+        return (self.categories or []) if self.by_category else []
+
+    @property
+    def density_maps(self) -> int:
+        return len(self.category_names) or 1
 
 
 class CountModelConfig(BackboneSection):
     backbone: str = "vgg19"
-    """Any timm model, such as resnet18 or vgg19.tv_in1k."""
+    """Any timm model, such as resnet18 or vgg19.tv_in1k; or facebook/dinov2-small, -base or -large."""
     stages: Count | None = None
-    """Use only this many of the backbone's stages; by default all, but for a VGG's last pooling."""
+    """Use only this many of the backbone's stages or a ViT's blocks; by default all but a VGG's last pooling."""
     decoder: list[Count] | None = None
     """Widths of the 3 x 3 convolutions after the backbone; by default [256, 128] on a VGG, and else none."""
     reduction: Literal[8, 16, 32] = 8
     """Side of a block, in pixels."""
-    head: Literal["regression", "classification", "zip"] | None = None
+    downscale: Literal[1, 2, 4] = 1
+    """The model shrinks images by this factor first, for large objects. All other sizes stay in the image's pixels."""
+    head: Literal["regression", "classification", "zip", "clip"] | None = None
     """By default classification, or regression when `bins` is none."""
     bins: Bins | Auto | None = "auto"
     """Closed ranges of counts in a block, as [[0, 0], [1, 1], [2, null]]; by default from the training labels."""
     anchors: list[NonNegative] | Literal["average", "middle"] = "average"
     """The count that each bin stands for: its mean in the training labels, its midpoint, or a list."""
+    text_encoder: Text | None = None
+    """The clip head's, from open_clip: `NAME:TAG` as in RN50-quickgelu:openai, `hf-hub:REPO` or `local-dir:DIR`."""
+    text_width: Count | Auto = "auto"
+    """The length of that encoder's embeddings. A run stores it, so that its weights load without open_clip."""
+    prompt_type: Literal["word", "number"] = "word"
+    """Whether the clip head's sentences give their counts in words or in digits."""
+    prompt_tokens: Whole = 0
+    """Visual prompt tuning (VPT): this many learned tokens join a ViT's patches. It goes with `freeze_backbone`."""
+    deep_prompts: bool = True
+    """Each of the ViT's blocks gets prompt tokens of its own; otherwise one set is carried through."""
+
+    @property
+    def wants_plain_vit(self) -> bool:
+        return super().wants_plain_vit or self.head == "clip" or self.prompt_tokens > 0
+
+    @property
+    def text_model(self) -> tuple[str, str | None]:
+        """open_clip's name for the text encoder, and the tag or file of its weights unless the name has them."""
+        name, _, tag = str(self.text_encoder).partition(":")
+        return (f"{name}:{tag}", None) if name in ("hf-hub", "local-dir") else (name, tag or None)
+
+    @property
+    def has_text_weights(self) -> bool:
+        name, tag = self.text_model
+        return ":" in name or tag is not None
 
     @model_validator(mode="after")
     def _check_head(self) -> Self:
-        self.check_factory("stages")
+        self.check_factory("stages", "prompt_tokens")
         is_vgg = self.backbone.startswith("vgg") and not self.factory
         self.stages = self.stages or (5 if is_vgg else None)
         self.decoder = ([256, 128] if is_vgg else []) if self.decoder is None else self.decoder
@@ -111,6 +163,19 @@ class CountModelConfig(BackboneSection):
             _check_bins(self.bins)
         if isinstance(self.anchors, list) and (not isinstance(self.bins, list) or len(self.bins) != len(self.anchors)):
             raise key_error("anchors", f"is {self.anchors}; give model.bins too, with a bin for each anchor")
+        return self
+
+    @model_validator(mode="after")
+    def _check_prompts(self) -> Self:
+        if not self.prompt_tokens:
+            self.refuse_unused("deep_prompts", because="without model.prompt_tokens")
+        if self.head != "clip":
+            self.refuse_unused("text_encoder", "text_width", "prompt_type", because="unless model.head is clip")
+        elif not self.text_encoder:
+            raise key_error("text_encoder", "is missing; the clip head needs one, such as ViT-B-16-quickgelu:openai")
+        elif self.pretrained and not self.has_text_weights:
+            fix = "add their tag, as in ViT-B-16-quickgelu:openai, or set model.pretrained=false for random ones"
+            raise key_error("text_encoder", f"is {self.text_encoder!r}, which names no weights; {fix}")
         return self
 
 
@@ -158,6 +223,9 @@ class CountingJob(ImageJob):
     data: CountDataConfig
     model: CountModelConfig = Field(default_factory=CountModelConfig)
     loss: CountLossConfig = Field(default_factory=CountLossConfig)
+
+    def trained_groups(self) -> tuple[str, ...]:
+        return (*["prompts"] * (self.model.prompt_tokens > 0), *super().trained_groups())
 
     @model_validator(mode="after")
     def _check_counting(self) -> Self:

@@ -15,7 +15,7 @@ from raytrain_jobs.tasks.counting.config import CountDataConfig
 from raytrain_jobs.tasks.counting.points import PointLayout, PointRecord, Splits, choose_categories
 from raytrain_jobs.tasks.counting.tables import Row, Table
 
-KEYS = ["images", "labels", "categories", "units", "box_origin"]
+KEYS = ["images", "labels", "categories", "by_category", "units", "box_origin"]
 _PERCENT = 100
 _LEAST_POINTS_TO_ASK = 20
 _UNLIKELY = 1e-4
@@ -70,7 +70,9 @@ def points_from_marks(marks: list[Marks], root: Path, config: CountDataConfig, s
             rows = [(of[:, :2] + of[:, 2:]) / 2 for of in rows] if origin == "two_corners" else rows
     splits = Splits()
     for one, of in zip(marks, rows, strict=True):
-        record = PointRecord(name_below(one.image, root), one.image, as_points(of[:, :2]), file=one.file)
+        names = (name for name in one.categories if not config.categories or name in config.categories)
+        apart = tuple(names) if config.by_category else ()
+        record = PointRecord(name_below(one.image, root), one.image, as_points(of[:, :2]), None, one.file, apart)
         splits.setdefault(one.split, []).append(record)
     splits = {split: sorted(records, key=lambda record: record.name) for split, records in splits.items()}
     return PointLayout(splits, choices, sources=list(dict.fromkeys([*sources, *files])))

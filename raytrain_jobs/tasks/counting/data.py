@@ -11,21 +11,27 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms import v2
-from torchvision.utils import draw_keypoints
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from raytrain_jobs.data.bands import as_picture, jitter
+from raytrain_jobs.data.images import to_pillow
 from raytrain_jobs.data.scan import image_sizes
 from raytrain_jobs.engine.evaluation import checksum
 from raytrain_jobs.engine.task import Batch, Samples, Suggestions
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
-from raytrain_jobs.tasks.counting.config import CountAugmentConfig, CountingJob
+from raytrain_jobs.tasks.counting.clip_text import text_width
+from raytrain_jobs.tasks.counting.config import CountAugmentConfig, CountDataConfig, CountingJob
+from raytrain_jobs.tasks.counting.pictures import draw_points, write_lines
 from raytrain_jobs.tasks.counting.points import PointLayout, PointRecord, block_counts, resolve_bins
 from raytrain_jobs.tasks.counting.reading import check_points, read_points
 
 
 class CountingData(LabelledImageData[CountingJob, PointRecord]):
-    """A sample has an `image`, [C, H, W], and `points`, [N, 2]. A batch adds `blocks`, [B, 1, h, w]."""
+    """A sample has an `image`, [C, H, W], and `points`, [N, 2]; with `data.by_category` also their `categories`, [N].
+
+    A batch has `points` by image and density map, and `blocks`, [B, maps, h, w].
+    """
 
     layout: PointLayout
 
@@ -35,14 +41,37 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         return read_points(self.job, self.root)
 
     @cached_property
-    def histogram(self) -> Tensor:
-        """float64: how many blocks of the training images hold 0, 1, 2... heads."""
-        seen, records = Counter({0: 0, 1: 0}), self.records("train")
+    def _categories(self) -> list[str]:
+        """Those that count apart. Unlike the job's, they are known before it is resolved."""
+        labelled = {name for records in self.splits.values() for record in records for name in record.categories}
+        return self.job.data.category_names or sorted(labelled)
+
+    def _labels(self, record: PointRecord) -> Batch:
+        labels = {"points": torch.from_numpy(record.points)}
+        if self.job.data.by_category:
+            labels["categories"] = torch.tensor([*map(self._categories.index, record.categories)], dtype=torch.int64)
+        return labels
+
+    def _points_by_map(self, labels: Batch) -> list[Tensor]:
+        points, categories = labels["points"], labels.get("categories")
+        if not self.job.data.by_category:
+            return [points]
+        if categories is None or len(categories) != len(points):
+            problem = "With data.by_category, the function of data.augment.factory must return `categories` too"
+            raise InputError(f"{problem}; keep the entry of each point that it keeps.")
+        return [points[categories == number] for number in range(len(self._categories))]
+
+    @cached_property
+    def histograms(self) -> Tensor:
+        """float64 [maps, counts]: how many blocks of the training images hold 0, 1, 2... heads."""
+        seen, records = [Counter({0: 0, 1: 0}) for _ in range(len(self._categories) or 1)], self.records("train")
         for record, size in zip(records, self._sizes(records), strict=True):
             if size:
-                counts = block_counts(torch.from_numpy(record.points), tuple(size), self.job.model.reduction)
-                seen.update(dict(enumerate(torch.bincount(counts.flatten().long()).tolist())))
-        return torch.tensor([seen[count] for count in range(max(seen) + 1)], dtype=torch.float64)
+                for of_map, points in zip(seen, self._points_by_map(self._labels(record)), strict=True):
+                    counts = block_counts(points, tuple(size), self.job.model.reduction)
+                    of_map.update(dict(enumerate(torch.bincount(counts.flatten().long()).tolist())))
+        most = max(map(max, seen))
+        return torch.tensor([[of_map[count] for count in range(most + 1)] for of_map in seen], dtype=torch.float64)
 
     def resolved_job(self) -> CountingJob:
         job, train = super().resolved_job(), self.records("train")
@@ -50,10 +79,25 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         check_points(job.data, train + self.records("val"), sizes)
         if not (heads := sum(len(record.points) for record in train)):
             raise InputError(f"The training images in {job.data.root} have no labelled point; check the labels.")
-        if job.data.baseline_count == "auto":
+        if job.data.by_category:
+            self._resolve_categories(job.data, train)
+        elif job.data.baseline_count == "auto":
             job.data.baseline_count = round(heads / len(train), 5)
-        resolve_bins(job.model, self.histogram)
+        resolve_bins(job.model, self.histograms.sum(dim=0))
+        if job.model.head == "clip" and job.model.text_width == "auto":
+            job.model.text_width = text_width(job.model)
         return job
+
+    def _resolve_categories(self, config: CountDataConfig, train: list[PointRecord]) -> None:
+        names, counts = self._categories, Counter(name for record in train for name in record.categories)
+        if len(names) < 2:
+            raise InputError(f"data.by_category is true, but the labels' only category is {names[0]!r}; remove it.")
+        if unseen := [name for name in names if name not in counts]:
+            fix = "label some there, or list only the others in data.categories"
+            raise InputError(f"The training images have no point of {name_some(unseen)}; {fix}.")
+        config.categories = list(names)
+        if config.baseline_count == "auto":
+            config.baseline_count = [round(counts[name] / len(train), 5) for name in names]
 
     def check(self) -> None:
         super().check()
@@ -64,11 +108,16 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         return image_sizes(self.job.data.root, [record.image for record in records], self.job.data.exif)
 
     def statistics(self) -> list[dict[str, Any]]:
-        counts = {split: [len(record.points) for record in records] for split, records in self.splits.items()}
+        def row(of: list[int], **names: str) -> dict[str, Any]:
+            sums = {"images": len(of), "empty": of.count(0), "points": sum(of)}
+            return {**names, **sums, "least": min(of), "mean": fmean(of), "most": max(of)}
+
+        if not self.job.data.by_category:
+            return [row([len(one.points) for one in records], split=split) for split, records in self.splits.items()]
         return [
-            {"split": split, "images": len(of), "empty": of.count(0), "points": sum(of)}
-            | {"least": min(of), "mean": fmean(of), "most": max(of)}
-            for split, of in counts.items()
+            row([one.categories.count(name) for one in records], split=split, category=name)
+            for split, records in self.splits.items()
+            for name in self._categories
         ]
 
     def suggest(self) -> Suggestions:
@@ -84,28 +133,36 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def load_record(self, record: PointRecord) -> Batch:
         """All points are moved inside the image, so that no crop's edge can lose one."""
-        image = self.read_pixels(record)
+        image, labels = self.read_pixels(record), self._labels(record)
         last = torch.tensor([image.shape[2], image.shape[1]]) - 0.01
-        return {"image": image, "points": torch.from_numpy(record.points).clamp(torch.zeros(2), last)}
+        return {"image": image, **labels, "points": labels["points"].clamp(torch.zeros(2), last)}
 
     def checksums_of(self, split: str) -> list[int]:
-        # Tools export the same points in any order.
-        return [checksum(record.points[np.lexsort(record.points.T)]) for record in self.records(split)]
+        def of(record: PointRecord) -> int:
+            order = np.lexsort(record.points.T)  # tools export the same points in any order
+            return checksum([record.points[order], [record.categories[row] for row in order if record.categories]])
+
+        return [of(record) for record in self.records(split)]
 
     def augment(self, sample: Batch) -> Batch:
         return augment(sample, self.job.data.augment)
 
     def scoring_samples(self, split: str) -> Samples:
-        whole = super().scoring_samples(split)
-        return Samples(whole.names, lambda index: whole.load(index) | {"guess": self.job.data.baseline_count})
+        whole, given = super().scoring_samples(split), self.job.data.baseline_count
+        guess = torch.tensor(given, dtype=torch.float64) if isinstance(given, list) else given
+        return Samples(whole.names, lambda index: whole.load(index) | {"guess": guess})
 
     def collate(self, samples: list[Batch]) -> Batch:
-        points, size = [sample.pop("points") for sample in samples], samples[0]["image"].shape[-2:]
-        blocks = torch.stack([block_counts(of_image, size, self.job.model.reduction) for of_image in points])
-        return super().collate(samples) | {"points": points, "blocks": blocks}
+        by_image, size = [self._points_by_map(sample) for sample in samples], samples[0]["image"].shape[-2:]
+        blocks = [torch.cat([block_counts(one, size, self.job.model.reduction) for one in of]) for of in by_image]
+        rest = [{name: one[name] for name in one if name not in ("points", "categories")} for one in samples]
+        return super().collate(rest) | {"points": by_image, "blocks": torch.stack(blocks)}
 
     def draw_sample(self, sample: Batch) -> Tensor:
-        return draw_keypoints(as_picture(sample["image"]).contiguous(), sample["points"][None], colors="red", radius=2)
+        picture = to_pillow(as_picture(sample["image"]))
+        draw_points(picture, self._points_by_map(sample))
+        write_lines(picture, self._categories)
+        return pil_to_tensor(picture)
 
 
 def augment(sample: Batch, config: CountAugmentConfig) -> Batch:
@@ -118,7 +175,9 @@ def augment(sample: Batch, config: CountAugmentConfig) -> Batch:
     top, left = (min(max(random.randint(-reach, room + reach), 0), room) for room in (height - side, width - side))
     image = v2.functional.resized_crop(image, top, left, side, side, [crop, crop], v2.InterpolationMode.BICUBIC)
     points = points - torch.tensor([left, top])
-    points = points[((points >= 0) & (points < side)).all(dim=1)] * (crop / side)
+    is_inside = ((points >= 0) & (points < side)).all(dim=1)
+    points = points[is_inside] * (crop / side)
+    categories = {"categories": sample["categories"][is_inside]} if "categories" in sample else {}
 
     if random.random() < config.flip:
         image, points = image.flip(-1), torch.stack([crop - points[:, 0], points[:, 1]], dim=1)
@@ -129,4 +188,4 @@ def augment(sample: Batch, config: CountAugmentConfig) -> Batch:
     if random.random() < config.noise_probability:
         draws = torch.rand(image.shape)
         image = image.masked_fill(draws < config.noise, 255).masked_fill(draws >= 1 - config.noise, 0)
-    return {"image": image, "points": points}
+    return {"image": image, "points": points, **categories}

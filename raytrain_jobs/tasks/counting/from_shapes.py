@@ -26,7 +26,7 @@ def points_from_shapes(labels: ShapeLabels, config: CountDataConfig) -> PointLay
     for split, images in labels.by_split().items():
         for entry in images:
             with checking(entry.file, sample=entry.image):
-                chosen = [as_points([])]
+                chosen, names = [as_points([])], list[str]()
                 for shape in entry.shapes:
                     points = _points(shape, entry, counted) if _is_wanted(shape, config) else as_points([])
                     if points is None:
@@ -35,7 +35,8 @@ def points_from_shapes(labels: ShapeLabels, config: CountDataConfig) -> PointLay
                         continue
                     counts[shape.category] += len(points) if _is_wanted(shape, config) else len(_marks(shape))
                     chosen.append(points)
-                record = PointRecord(entry.name, entry.image, np.concatenate(chosen), entry.size, entry.file)
+                    names += [shape.category] * len(points) if config.by_category else []
+                record = PointRecord(entry.name, entry.image, np.concatenate(chosen), entry.size, entry.file, (*names,))
                 splits.setdefault(split, []).append(record)
     if unused and not counts.total():
         problem = f"data.counted is {counted}, and the labels have only other shapes: {tally(unused)}"

@@ -1,7 +1,6 @@
-"""From images, [B, 3, H, W] in 0..255, to maps by block, [B, 1 + channels, ceil(H / r), ceil(W / r)]."""
+"""From images, [B, 3, H, W] in 0..255, to maps by block, [B, channels, ceil(H / r), ceil(W / r)]."""
 
 from abc import ABC, abstractmethod
-from functools import partial
 from typing import cast
 
 import torch
@@ -9,11 +8,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytrain_jobs.models import backbones
+from raytrain_jobs.tasks.counting.clip_layers import (
+    TextLogits,
+    VisualPrompts,
+    residual_block,
+    start_as_kaiming,
+    undilate,
+)
 from raytrain_jobs.tasks.counting.config import Bins, CountingJob, CountLossConfig, CountModelConfig
 from raytrain_jobs.tasks.counting.losses import Terms, bin_loss, density_loss, zip_loss
 from raytrain_jobs.tasks.counting.points import bin_sums
 
 _WIDEST_FEATURES = 512
+_CELL = 16  # a backbone's strides beyond this are removed, where it can dilate
 
 
 class Head(ABC):
@@ -100,7 +107,7 @@ class ZeroInflatedPoisson(Head):
 
 
 def build_head(config: CountModelConfig, loss: CountLossConfig) -> Head:
-    kind = {"regression": Regression, "classification": Classification}.get(str(config.head), ZeroInflatedPoisson)
+    kind = {"regression": Regression, "zip": ZeroInflatedPoisson}.get(str(config.head), Classification)
     return kind(config, loss)
 
 
@@ -117,38 +124,67 @@ class _OwnBackbone(nn.Module):
         return backbones.resize(self.features(images), tuple(side // self._reduction for side in images.shape[-2:]))
 
 
-class CountingModel(nn.Module):
-    """The first channel is the density, whose sum is the count; the others are the head's raw outputs."""
+def _build_body(job: CountingJob, pretrained: bool) -> _OwnBackbone | backbones.Backbone | backbones.PlainViT:
+    config, bands, stride = job.model, job.data.input_channels, job.model.reduction // job.model.downscale
+    if config.factory:
+        return _OwnBackbone(backbones.own_module(job), stride, bands)
+    body = backbones.build_backbone(config, pretrained, stride, max(_CELL, stride), config.stages, bands)
+    if config.head == "clip" and "resnet" in config.backbone:
+        undilate(body)
+    return body
 
-    def __init__(
-        self, config: CountModelConfig, head: Head, pretrained: bool, own: nn.Module | None = None, bands: int = 3
-    ) -> None:
+
+def _build_decoder(config: CountModelConfig, width: int) -> tuple[nn.Sequential, int]:
+    """With the width of its output."""
+    decoder, layers = nn.Sequential(), [(outputs, 3) for outputs in config.decoder or []]
+    if (layers[-1][0] if layers else width) > _WIDEST_FEATURES and config.head in ("classification", "zip"):
+        layers.append((_WIDEST_FEATURES, 1))
+    for outputs, kernel in layers:
+        convolution, width = nn.Conv2d(width, outputs, kernel, padding=kernel // 2), outputs
+        decoder.extend([start_as_kaiming(convolution), nn.ReLU(inplace=True)])
+    if config.head == "clip":
+        count = 2 if "resnet101" in config.backbone else 1
+        decoder.extend(residual_block(width, is_bottleneck="resnet" in config.backbone) for _ in range(count))
+    return decoder, width
+
+
+class CountingModel(nn.Module):
+    """The first channels are the density maps, whose sums are the counts. The head's raw outputs for each follow."""
+
+    def __init__(self, job: CountingJob, head: Head, pretrained: bool) -> None:
         super().__init__()
-        self._reduction, self._density = config.reduction, head.density
-        self.normalise = backbones.Normalise(config.backbone if own is None else None, bands)
-        of_timm = partial(backbones.Backbone, config.backbone, pretrained, config.reduction, max(16, config.reduction))
-        self.body = of_timm(config.stages, bands) if own is None else _OwnBackbone(own, config.reduction, bands)
-        self.head, width = nn.Sequential(), self.body.channels
-        layers = [(outputs, 3) for outputs in config.decoder or []]
-        if (layers[-1][0] if layers else width) > _WIDEST_FEATURES and config.head != "regression":
-            layers.append((_WIDEST_FEATURES, 1))
-        for outputs, kernel in layers:
-            convolution, width = nn.Conv2d(width, outputs, kernel, padding=kernel // 2), outputs
-            nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
-            nn.init.zeros_(convolution.get_parameter("bias"))
-            self.head.extend([convolution, nn.ReLU(inplace=True)])
-        self.cls = nn.Conv2d(width, head.channels, 1)
-        nn.init.normal_(self.cls.weight, std=1e-3)  # small, so that the first bias decides
+        config, bands = job.model, job.data.input_channels
+        self._reduction, self._downscale = config.reduction, config.downscale
+        self._density, self._channels = head.density, head.channels
+        is_clip = config.head == "clip"  # which takes ImageNet's statistics, as in the original, and not CLIP's
+        self.normalise = backbones.Normalise(None if config.factory or is_clip else config.backbone, bands)
+        self.body = _build_body(job, pretrained)
+        self.prompts = VisualPrompts(self.body, config) if config.prompt_tokens else None
+        self.head, width = _build_decoder(config, self.body.channels)
+        outputs = job.data.density_maps * head.channels
+        self.cls: TextLogits | nn.Conv2d
+        if is_clip:
+            self.cls = TextLogits(width, outputs, cast(int, config.text_width))
+        else:
+            self.cls = nn.Conv2d(width, outputs, 1)
+            nn.init.normal_(self.cls.weight, std=1e-3)  # small, so that the first bias decides
+        # Resized features line up with the blocks only in an image of whole cells, and CLIP's ResNets take no other.
+        # Released models keep their padding, and a plain ViT does its own.
+        in_cells = (is_clip or config.downscale > 1) and not isinstance(self.body, backbones.PlainViT)
+        self._multiple = max(_CELL * config.downscale, config.reduction) if in_cells else config.reduction
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.head(self.body(backbones.pad_to_multiple(self.normalise(images), self._reduction)))
+        rows, columns = (backbones.blocks(side, self._reduction) for side in images.shape[-2:])
+        images = backbones.pad_to_multiple(self.normalise(images), self._multiple)
+        features = self.head(self.body(F.avg_pool2d(images, self._downscale) if self._downscale > 1 else images))
+        if self._multiple != self._reduction:
+            features = features[..., :rows, :columns]
         # A count is the sum of thousands of small values, which half precision would bias.
         with torch.autocast(features.device.type, enabled=False):
             outputs = self.cls(features.float()).contiguous()
-            return torch.cat([self._density(outputs), outputs], dim=1)
+            return torch.cat([*map(self._density, outputs.split(self._channels, dim=1)), outputs], dim=1)
 
 
-def build_model(job: CountingJob, head: Head, pretrained: bool) -> nn.Module:
-    own = backbones.own_module(job) if job.model.factory else None
-    model = CountingModel(job.model, head, pretrained, own, job.data.input_channels)
-    return backbones.prepare_for_training(model, model.body, job.model)
+def build_model(job: CountingJob, head: Head, pretrained: bool) -> CountingModel:
+    model = CountingModel(job, head, pretrained)
+    return cast(CountingModel, backbones.prepare_for_training(model, model.body, job.model))

@@ -1,17 +1,14 @@
-"""Head points, their counts by block, the bins that those suggest, and pictures of density maps."""
+"""Head points, their counts by block, and the bins that those suggest."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from PIL import Image, ImageDraw
 from torch import Tensor
 
-from raytrain_jobs.data.images import to_pillow
 from raytrain_jobs.data.shapes import check_categories, tally
 from raytrain_jobs.data.splits import Layout
 from raytrain_jobs.data.validation import assume
@@ -19,7 +16,6 @@ from raytrain_jobs.tasks.counting.config import Bins, CountDataConfig, CountMode
 
 _MOST_BINS = 33
 _SHARE_IN_OPEN_BIN = 0.005
-_LONGEST_SIDE = 1600
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,15 @@ class PointRecord:
     """The (height, width) at which the image was labelled, if the labels say."""
     file: Path | None = None
     """The file that holds its labels."""
+    categories: tuple[str, ...] = ()
+    """Of each point, with `data.by_category`."""
+
+    def without_repeats(self) -> "PointRecord":
+        """Points of two categories that count apart may share a place."""
+        labels = zip(map(tuple, self.points.tolist()), self.categories or [""] * len(self.points), strict=True)
+        kept = list({label: row for row, label in enumerate(labels)}.values())
+        categories = tuple(self.categories[row] for row in kept) if self.categories else ()
+        return replace(self, points=self.points[kept], categories=categories)
 
 
 Splits = dict[str, list[PointRecord]]
@@ -47,7 +52,8 @@ def choose_categories(counts: Counter[str], config: CountDataConfig) -> None:
     """Checks `data.categories` against the labels, and says what it takes or leaves."""
     check_categories(config.categories, counts)
     if config.categories is None and len(counts) > 1:
-        assume(f"All categories count: {tally(counts)}. data.categories chooses among them.")
+        apart = "" if config.by_category else ", and data.by_category=true counts each apart"
+        assume(f"All categories count: {tally(counts)}. data.categories chooses among them{apart}.")
     elif others := Counter({name: n for name, n in counts.items() if name not in (config.categories or counts)}):
         assume(f"The categories that data.categories lacks do not count: {tally(others)}.")
 
@@ -92,19 +98,3 @@ def resolve_bins(config: CountModelConfig, histogram: Tensor) -> None:
     by_bin = zip(heads, blocks, middles, strict=True)
     averages = [round(total / count, 5) if count else middle for total, count, middle in by_bin]
     config.anchors = averages if config.anchors == "average" else middles
-
-
-def density_overlay(image: Tensor, density: Tensor, reduction: int, caption: str) -> Image.Image:
-    """`image` is uint8 [3, H, W] and `density` [h, w]. The heat is relative to the map's own peak."""
-    picture = to_pillow(image)
-    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    smooth = F.avg_pool2d(density.cpu().nan_to_num(0, 0, 0)[None], 3, stride=1, padding=1)[0]
-    heat = (smooth / smooth.max().clamp(min=0.02)).sqrt()
-    colours = (255 * torch.stack([torch.ones_like(heat), heat.square(), 0 * heat, 0.85 * heat])).to(torch.uint8)
-    covered = (0, 0, image.shape[2] / reduction, image.shape[1] / reduction)  # the last blocks may overhang
-    layer = to_pillow(colours).resize(picture.size, Image.Resampling.BILINEAR, box=covered)
-    picture.paste(layer, mask=layer)
-    size = max(10, picture.height // 20)
-    pen = ImageDraw.Draw(picture)
-    pen.text((4, 2), caption, "white", font_size=size, stroke_width=1 + size // 16, stroke_fill="black")
-    return picture

@@ -1,7 +1,6 @@
 """From a folder to checked points."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from raytrain_jobs.data.registry import Entry, read_data
@@ -14,14 +13,13 @@ from raytrain_jobs.tasks.counting.from_shapes import points_from_shapes
 from raytrain_jobs.tasks.counting.points import PointLayout, PointRecord, Splits
 
 _OPTIONAL_KEYS = ("images", "labels", "annotator", "units", "box_origin", "dots")
+_KEYS_OF_SHAPES = ("categories", "by_category", "counted")
 _USUAL_SHARE_OF_REPEATS = 0.01  # the published data sets have a few
 
 
 def read_points(job: CountingJob, root: Path) -> PointLayout:
     format, found = read_data("counting", job, root, Layout, _own_record)
-    format.refuse_unused(
-        job.data, [*_OPTIONAL_KEYS, *(() if isinstance(found, ShapeLabels) else ("categories", "counted"))]
-    )
+    format.refuse_unused(job.data, [*_OPTIONAL_KEYS, *(() if isinstance(found, ShapeLabels) else _KEYS_OF_SHAPES)])
     if isinstance(found, ShapeLabels):
         found = points_from_shapes(found, job.data)
     layout = found if isinstance(found, Layout) else Layout(found)
@@ -31,18 +29,15 @@ def read_points(job: CountingJob, root: Path) -> PointLayout:
 
 
 def _settle_repeats(splits: Splits, config: CountDataConfig) -> Splits:
-    def distinct(record: PointRecord) -> dict[tuple[float, ...], None]:
-        return dict.fromkeys(map(tuple, record.points.tolist()))
-
     records = [record for records in splits.values() for record in records]
-    repeats = [(record, extra) for record in records if (extra := len(record.points) - len(distinct(record)))]
+    repeats = [(one, extra) for one in records if (extra := len(one.points) - len(one.without_repeats().points))]
     if not (count := sum(extra for _, extra in repeats)):
         return splits
     found = f"{count} points lie exactly on another (in {name_some([one.image.name for one, _ in repeats], 3)})"
     files = list(dict.fromkeys(record.file or record.image for record, _ in repeats))
     if config.repeated_points == "drop":
         assume(f"{found}, and do not count (data.repeated_points).")
-        return {split: [replace(r, points=as_points([*distinct(r)])) for r in of] for split, of in splits.items()}
+        return {split: [record.without_repeats() for record in of] for split, of in splits.items()}
     problem = f"{found}, as when rows are pasted twice; they count unless data.repeated_points=drop"
     if count > _USUAL_SHARE_OF_REPEATS * sum(len(record.points) for record in records):
         warn(problem, files)
