@@ -44,7 +44,8 @@ def _gather(mass: np.ndarray, count: int) -> np.ndarray:
     # A point lowers only the windows that overlap its own, so no others than these can come first.
     fullest = np.argsort(-held, axis=None, kind="stable")[: count * (4 * reach + 1) ** 2]
     rows, columns = np.divmod(fullest, mass.shape[1])
-    queue, points = list(zip((-held.flat[fullest]).tolist(), (rows * width + columns).tolist(), strict=True)), []
+    queue = list(zip((-held.flat[fullest]).tolist(), (rows * width + columns).tolist(), strict=True))
+    points: list[tuple[float, float]] = []
     while len(points) < count:
         expected, start = queue[0]
         total = sum([left[start + step] * share for step, share, _, _ in taps])
