@@ -21,6 +21,8 @@ from raytrain_jobs.tasks.rendering.splats.start import first_gaussians, scene_un
 from raytrain_jobs.tasks.rendering.training import ViewTraining
 from raytrain_jobs.tasks.rendering.views import scaled_camera
 
+_NOISE_EVERY = 4  # at every step, it would take a fifth of the time
+
 
 class SplatTraining(ViewTraining):
     """A step's output is its totals. The published recipe's intervals shrink with a run of under 30,000 steps."""
@@ -66,10 +68,10 @@ class SplatTraining(ViewTraining):
     def adapt(self, model: SplatScene, step: int) -> MovedRows | None:
         config, total = self.config, self._plan.total_steps
         self._degree = None if config.init_from else min(config.sh_degree, step // min(1000, math.ceil(total / 10)))
-        if config.noise and step:
+        if config.noise and step % _NOISE_EVERY == 1:
             ratio = self.job.optimizer.group_lr.get("means", self.job.optimizer.lr) / self.job.optimizer.lr
             rate = learning_rate(self._plan, step) * ratio * self.job.rate_factors(step / total)["means"]
-            mcmc.jitter(model.gaussians, config.noise * rate)
+            mcmc.jitter(model.gaussians, config.noise * rate * math.sqrt(_NOISE_EVERY))
         every, end = config.densify_every or min(100, max(3, total // 60)), config.densify_until * total
         if step % every or not total / 60 < step < end:
             return None
@@ -98,15 +100,16 @@ class SplatTraining(ViewTraining):
             truth = truth + (1 - view["alpha"].view(size) / 255) * (behind - background)
         image = developed(model.draw(camera, self._degree), behind, model.exposure_of(view["meta"]["index"]))
         usable = None if view["usable"] is None else view["usable"].view(size)
-        losses, error = self._losses(model, image, truth, usable)
+        losses, error = self._losses(image, truth, usable)
         values = truth.new_full((), truth.numel()) if usable is None else 3 * usable.sum()
         return losses, {"ray_squares": error.square().sum().double(), "ray_values": values.double()}
 
     def _losses(
-        self, model: SplatScene, image: Tensor, truth: Tensor, usable: Tensor | None
+        self, image: Tensor, truth: Tensor, usable: Tensor | None
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Also each pixel's error. Masked pixels count as right."""
-        image = image if usable is None else torch.where(usable, image, truth)
+        if usable is not None:  # both, as SSIM's window would else carry hidden colours out of the mask
+            image, truth = image * usable, truth * usable
         error = image - truth
         if self.own_loss:
             pair = (one.flatten(1).T if usable is None else one[:, usable].T for one in (image, truth))
@@ -129,7 +132,7 @@ class SplatTraining(ViewTraining):
         camera = batch["meta"]["camera"]
         maps, size = model.render_view(camera, None, model.exposure_near(camera)), (camera.lens.height, -1)
         image, truth = (colours.T.unflatten(1, size) for colours in (maps["rgb_map"], batch["colours"]))
-        losses = self._losses(model, image, truth, batch["scored"].view(size))[0]
+        losses = self._losses(image, truth, batch["scored"].view(size))[0]
         return StepResult(maps, losses.pop("loss"), losses)
 
     def tally(self, output: dict[str, Tensor], batch: Batch) -> Totals:
