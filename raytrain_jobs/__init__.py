@@ -10,6 +10,7 @@ from raytrain_jobs.errors import InputError, RunError, RunStopped
 from raytrain_jobs.version import __version__
 
 if TYPE_CHECKING:
+    from raytrain_jobs.commands.cross_validation import cross_validate
     from raytrain_jobs.commands.doctor import doctor
     from raytrain_jobs.commands.preparing import check, init
     from raytrain_jobs.commands.runs import report, runs
@@ -22,12 +23,13 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "RunError", "RunStopped", "__version__", "load"]
 __all__ += ["check", "demo", "drill", "eval", "export", "init", "predict", "report", "runs", "submit", "train", "tune"]
-__all__ += ["doctor", "fetch", "logs", "status", "stop", "view"]
+__all__ += ["cross_validate", "doctor", "fetch", "logs", "status", "stop", "view"]
 
 _MODULES = {
     "preparing": ("init", "check"),
     "training": ("train", "demo", "drill"),
     "trained_models": ("eval", "predict", "export", "load"),
+    "cross_validation": ("cross_validate",),
     "doctor": ("doctor",),
     "runs": ("runs", "report"),
     "submit": ("submit",),

@@ -77,6 +77,16 @@ def train(job: Job, /, *overrides: str, fresh: Fresh = False, take_over: TakeOve
     """
 
 
+def cross_validate(
+    job: Job, /, *overrides: str, fresh: Fresh = False, take_over: TakeOver = False, json: Json = False
+) -> None:
+    """Train a job on each of k folds, or continue those runs, and report the mean and spread of their scores.
+
+    Args:
+        overrides: Changes to the job, as key=value: data.folds=3.
+    """
+
+
 def drill(job: Job, /, *overrides: str, json: Json = False) -> None:
     """Kill and resize a short exact run of a job, and compare it with an unbroken one.
 
@@ -250,6 +260,6 @@ def report(*runs: str, out: str = "report.html", json: Json = False) -> None:
     """
 
 
-_ON_THIS_MACHINE = (demo, init, check, doctor, train, drill, eval, predict, export, view, tune)
+_ON_THIS_MACHINE = (demo, init, check, doctor, train, cross_validate, drill, eval, predict, export, view, tune)
 for place, command in enumerate([*_ON_THIS_MACHINE, submit, status, logs, stop, fetch, runs, report]):
     app.command(sort_key=place)(command)  # type: ignore[type-var]

@@ -18,6 +18,7 @@ from raytrain_jobs.console.text import PlainConsole, named_numbers, number, prin
 from raytrain_jobs.errors import RunStopped, name_some
 
 if TYPE_CHECKING:
+    from raytrain_jobs.commands.cross_validation import CrossValidationResult
     from raytrain_jobs.commands.doctor import DoctorResult
     from raytrain_jobs.commands.preparing import CheckResult, InitResult
     from raytrain_jobs.commands.runs import ReportResult, RunsResult
@@ -114,6 +115,18 @@ def _describe_train(console: Console, result: "TrainResult") -> None:
     console.print(f"Run folder: {result.run}\nReport: {result.report}")
     if result.previews:
         console.print(f"Picture: {result.previews[0]}")
+
+
+def _describe_cross_validate(console: Console, result: "CrossValidationResult") -> None:
+    headline, folds = result.headline, result.folds
+    print_table(
+        console, [{"fold": of["fold"], headline: of["metrics"][headline], "run": str(of["run"])} for of in folds]
+    )
+    print_table(
+        console, [{"metric": name, "mean": mean, "std": result.std[name]} for name, mean in result.mean.items()]
+    )
+    spread = f"with a standard deviation of {number(result.std[headline])}"
+    console.print(f"Over {len(folds)} folds: {headline} {number(result.mean[headline])}, {spread}", style="bold")
 
 
 def _describe_drill(console: Console, result: "DrillResult") -> None:

@@ -24,7 +24,7 @@ from raytrain_jobs.data.inventory import NamesItsFiles, account_for
 from raytrain_jobs.data.validation import Finding, checking, collecting
 from raytrain_jobs.engine.run_setup import check_plan
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
-from raytrain_jobs.engine.task import PreparesInput, TaskParts
+from raytrain_jobs.engine.task import ChoosesRecipe, PreparesInput, Suggestions, TaskParts
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.outputs import refuse_to_overwrite, signed
 from raytrain_jobs.storage.folder import RunFolder, write_whole
@@ -76,14 +76,15 @@ def init(
         first_look = found  # some choices are not made again once the job file has their keys
         if suggestions is None:
             raise found.as_error()
-        for key, (value, _) in suggestions.items():
-            if not _is_displaced(key, given):
-                set_value(start, key, value)
-        values = read_job(start, overrides)
-        built = build_task(values)
+        _follow(suggestions, start, given)
+        built = build_task(read_job(start, overrides))
         with collecting() as found, checking(built.data.root):
             built = built.resolved()
             _account_for_files(built)
+            if isinstance(built.data, ChoosesRecipe):
+                suggestions |= built.data.choose_recipe([key.removeprefix("tune.space.") for key in given])
+                _follow(suggestions, start, given)
+        values = read_job(start, overrides)
         doubts = {one.message for one in first_look.warnings} - {one.message for one in found.warnings}
         found.assumptions[:0] = [
             text for text in (*first_look.assumptions, *sorted(doubts)) if text not in found.assumptions
@@ -106,6 +107,12 @@ def init(
 def _account_for_files(task: TaskParts) -> None:
     if isinstance(task.data, NamesItsFiles):
         account_for(task.data.root, task.data.files_used(), task.data.choosing_keys)
+
+
+def _follow(suggestions: Suggestions, values: dict[str, Any], given: dict[str, Any]) -> None:
+    for key, (value, _) in suggestions.items():
+        if not _is_displaced(key, given):
+            set_value(values, key, value)
 
 
 def _is_displaced(key: str, given: dict[str, Any]) -> bool:

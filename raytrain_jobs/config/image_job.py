@@ -131,6 +131,9 @@ class ImageJob(Job):
     def synchronises_norm(self) -> bool:
         return self.model.norm == "sync"
 
+    def trains_backbone_blocks(self) -> bool:
+        return "body" in self.trained_groups() and self.model.trainable_blocks != 1
+
     def trained_groups(self) -> tuple[str, ...]:
         if self.model.factory:
             return ("all",)

@@ -47,7 +47,17 @@ class _Optimizer(Section):
     group_lr: dict[str, Positive] = Field(default_factory=dict)
     """Rates of single parameter groups, by name. They follow the schedule in proportion."""
     weight_decay: NonNegative = 0.0
-    """Applies to every parameter; decoupled in AdamW only."""
+    """Applies to every parameter by default; decoupled in AdamW only."""
+    decay_norms_and_biases: bool = True
+    """Whether weight decay also applies to the parameters with a single axis, as those of norms and biases are."""
+    layer_decay: Fraction | None = None
+    """Layer-wise rate decay: each block of a backbone learns at this share of the next one's rate."""
+
+    @model_validator(mode="after")
+    def _check_decay(self) -> Self:
+        if not self.weight_decay:
+            self.refuse_unused("decay_norms_and_biases", because="while optimizer.weight_decay is 0")
+        return self
 
 
 class Sgd(_Optimizer):
@@ -405,6 +415,10 @@ class Job(Section):
         """Names of the parameter groups that this job updates."""
         return ("all",)
 
+    def trains_backbone_blocks(self) -> bool:
+        """Whether it trains several, which `optimizer.layer_decay` can give different rates."""
+        return False
+
     def rate_factors(self, share_done: float) -> dict[str, float]:
         """For groups whose learning rate has a course of its own: a factor on top of the schedule."""
         return {}
@@ -446,6 +460,9 @@ class Job(Section):
             raise key_error("name", f"is {self.name!r}; use a short folder name with no slash and no leading dot")
         if (floor := getattr(self.schedule, "min_lr", 0)) > self.optimizer.lr:
             raise key_error("schedule.min_lr", f"is {floor}, above optimizer.lr ({self.optimizer.lr}); lower it")
+        if not self.trains_backbone_blocks():
+            because = "unless several blocks of a model.backbone are trained"
+            self.optimizer.refuse_unused("layer_decay", because=because, section="optimizer.")
         groups = self.trained_groups()
         for group in self.optimizer.group_lr.keys() - set(groups):
             raise key_error(f"optimizer.group_lr.{group}", f"is no group that this job trains; use {', '.join(groups)}")

@@ -1,7 +1,8 @@
 """The optimiser, its state by parameter name, and the learning-rate schedule."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +12,11 @@ from raytrain_jobs.config import job as kinds
 from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.engine.task import MovedRows
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.models.blocks import ParametersByBlock
 
 
 def build_optimizer(config: kinds.OptimizerSection, groups: dict[str, Iterable[nn.Parameter]]) -> Optimizer:
-    """One torch parameter group for each named group that has something to train."""
-    trained = {name: [p for p in parameters if p.requires_grad] for name, parameters in groups.items()}
-    by_rate = [
-        {"params": parameters, "group": name, "lr_ratio": config.group_lr.get(name, config.lr) / config.lr}
-        for name, parameters in trained.items()
-        if parameters
-    ]
+    by_rate = [part for name, group in groups.items() for part in _torch_groups(config, name, group) if part["params"]]
     if not by_rate:
         raise InputError("The model has no parameter to train; leave at least one with requires_grad.")
     if isinstance(config, kinds.Sgd):
@@ -32,6 +28,20 @@ def build_optimizer(config: kinds.OptimizerSection, groups: dict[str, Iterable[n
         return torch.optim.RAdam(by_rate, config.lr, betas, config.eps, config.weight_decay)
     kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
     return kind(by_rate, config.lr, betas, config.eps, config.weight_decay, fused=True)
+
+
+def _torch_groups(config: kinds.OptimizerSection, name: str, group: Iterable[nn.Parameter]) -> Iterator[dict[str, Any]]:
+    """A named group is one, unless its blocks differ in their rate or its parameters in their weight decay."""
+    ratio = config.group_lr.get(name, config.lr) / config.lr
+    blocks = group.blocks if isinstance(group, ParametersByBlock) else [list(group)]
+    for later_blocks, block in zip(reversed(range(len(blocks))), blocks, strict=True):
+        trained = [parameter for parameter in block if parameter.requires_grad]
+        rate = {"group": name, "lr_ratio": ratio * (config.layer_decay or 1) ** later_blocks}
+        if config.decay_norms_and_biases:
+            yield rate | {"params": trained}
+        else:
+            yield rate | {"params": [parameter for parameter in trained if parameter.ndim > 1]}
+            yield rate | {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0}
 
 
 def set_learning_rate(optimizer: Optimizer, lr: float) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -194,6 +194,14 @@ class PreparesInput(ABC):
     @abstractmethod
     def prepare(self, job_file: Path) -> tuple[Path, list[str]] | None:
         """Makes a data set beside the job file, and returns it with what to tell the user. None if it is one."""
+
+
+class ChoosesRecipe(ABC):
+    """For a `TaskData` whose recipe depends on what resolving finds, such as the classes."""
+
+    @abstractmethod
+    def choose_recipe(self, given: Collection[str]) -> Suggestions:
+        """Of a resolved job: changes to what `suggest` gave, which go with the dotted keys that the user has set."""
 
 
 class TaskTraining(ABC, Generic[JobT]):

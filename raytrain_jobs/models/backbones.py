@@ -172,8 +172,10 @@ def create_vit(backbone: str, pretrained: bool, bands: int = 3) -> Any:
 @cache
 def is_plain_vit(backbone: str) -> bool:
     """Whether it has patches, and then blocks that all work at one resolution."""
+    if not timm.is_model(name := dinov2.timm_name(backbone)):
+        return False
     with torch.device("meta"):
-        model: Any = timm.create_model(dinov2.timm_name(backbone))
+        model: Any = timm.create_model(name.partition(".")[0])  # without the tag, which has its own check
     parts = ("patch_embed", "blocks", "feature_info", "prune_intermediate_layers")
     return all(hasattr(model, part) for part in parts) and len({of["reduction"] for of in model.feature_info}) == 1
 
@@ -194,7 +196,7 @@ def build_backbone(
 
 def _workable_options(name: str, dilate_to: int, stages: int | None) -> tuple[dict[str, Any], bool]:
     base: dict[str, Any] = {"features_only": True, "out_indices": (-1 if stages is None else stages - 1,)}
-    if dilate_to < 32 and _problem_with(name, base | {"output_stride": dilate_to}) is None:
+    if dilate_to < 32 and _problem_with(name, **base, output_stride=dilate_to) is None:
         return base | {"output_stride": dilate_to}, True
     return base | any_size_options(name, base), False
 
@@ -203,15 +205,16 @@ def any_size_options(name: str, base: dict[str, Any]) -> dict[str, Any]:
     """What timm needs to be told for this model to take images of any size."""
     choices: list[dict[str, Any]] = [{}, {"dynamic_img_size": True}, {"strict_img_size": False}]
     for extra in choices:
-        if _problem_with(name, base | extra) is None:
+        if _problem_with(name, **base, **extra) is None:
             return extra
     raise InputError(
         f"model.backbone is {name}, which does not give such features at any image size "
-        f"({_problem_with(name, base)}); choose another, such as a ResNet, ConvNeXt, Swin or ViT."
+        f"({_problem_with(name, **base)}); choose another, such as a ResNet, ConvNeXt, Swin or ViT."
     )
 
 
-def _problem_with(name: str, options: dict[str, Any]) -> Exception | None:
+@cache
+def _problem_with(name: str, **options: Any) -> str | None:
     """timm does not say which options and sizes a model takes, so they are tried on one without memory."""
     try:
         with torch.device("meta"):
@@ -221,7 +224,7 @@ def _problem_with(name: str, options: dict[str, Any]) -> Exception | None:
     except NotImplementedError:  # an operation that cannot be tried without memory
         return None
     except (TypeError, AssertionError, ValueError, RuntimeError, IndexError) as error:
-        return error
+        return str(error)
     return None
 
 

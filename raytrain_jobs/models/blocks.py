@@ -1,6 +1,7 @@
 """A backbone's parameters by depth, for partial freezing and layer-wise rate decay."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from torch import nn
 
@@ -16,7 +17,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_block else _blocks(child)
 
 
-def parameters_by_block(body: nn.Module, key: str) -> list[list[nn.Parameter]]:
+def _by_depth(body: nn.Module, key: str) -> list[list[nn.Parameter]]:
     """The stem or embeddings, and then each block, for the job key `key`.
 
     A layer between blocks goes with the next one, and the final norm with the last.
@@ -34,8 +35,19 @@ def parameters_by_block(body: nn.Module, key: str) -> list[list[nn.Parameter]]:
     return groups
 
 
+class ParametersByBlock:
+    """A parameter group for `optimizer.layer_decay`. The stem or embeddings learn as the first block does."""
+
+    def __init__(self, body: nn.Module) -> None:
+        stem, first, *later = _by_depth(body, "optimizer.layer_decay")
+        self.blocks = [stem + first, *later]
+
+    def __iter__(self) -> Iterator[nn.Parameter]:
+        return chain.from_iterable(self.blocks)
+
+
 def freeze_all_but_last(body: nn.Module, count: int) -> None:
-    stem, *blocks = parameters_by_block(body, "model.trainable_blocks")
+    stem, *blocks = _by_depth(body, "model.trainable_blocks")
     if count > len(blocks):
         problem = f"model.trainable_blocks is {count}, but the backbone has {len(blocks)} blocks"
         raise InputError(f"{problem}; lower it, or set it to none to train the whole backbone.")

@@ -1,3 +1,4 @@
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -8,6 +9,8 @@ from timm.models import register_model
 
 from raytrain_jobs import InputError
 from raytrain_jobs.config.image_job import DINOV2, BackboneSection
+from raytrain_jobs.engine.optimizers import build_optimizer, set_learning_rate
+from raytrain_jobs.inference.onnx import write_onnx
 from raytrain_jobs.models.backbones import build_backbone, is_plain_vit
 from raytrain_jobs.models.transfer import start_from
 from raytrain_jobs.tasks import build_task
@@ -75,9 +78,9 @@ def dinov2_features(weights, images):
     return norm("layernorm", x)[:, 1:].mT.reshape(1, WIDTH, GRID, GRID)
 
 
-def task_of(**model):
-    data = {"root": ".", "classes": ["a", "b"]}
-    return build_task({"task": "segmentation", "data": data, "model": {"pretrained": False, **model}})
+def task_of(optimizer=None, **model):
+    data, start = {"root": ".", "classes": ["a", "b"]}, {} if "factory" in model else {"pretrained": False}
+    return build_task({"task": "segmentation", "data": data, "model": start | model, "optimizer": optimizer})
 
 
 @pytest.mark.parametrize("source", ["cache", "init_from"])
@@ -152,3 +155,48 @@ def test_only_the_last_blocks_are_trained(backbone, trained):
 def test_settings_that_cannot_take_effect_are_refused(model, message):
     with pytest.raises(InputError, match=message):
         task_of(**model).training.build_model(first_start=False)
+
+
+def test_each_block_learns_at_its_rate_and_norms_and_biases_do_not_decay():
+    optimizer = {"name": "sgd", "momentum": 0.0, "lr": 1.0, "group_lr": {"body": 0.5}, "weight_decay": 0.25}
+    optimizer |= {"layer_decay": 0.5, "decay_norms_and_biases": False}
+    task = task_of(optimizer, architecture="linear", backbone="test_vit")
+    model = task.training.build_model(first_start=False)
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+        parameter.grad = torch.ones_like(parameter)
+    stepper = build_optimizer(task.job.optimizer, task.training.parameter_groups(model))
+    set_learning_rate(stepper, 1.0)
+    stepper.step()
+    moved = {name.removeprefix("body.features.model."): 1 - value.mean() for name, value in model.state_dict().items()}
+    expected = {
+        "cls.weight": 1.25,
+        "cls.bias": 1,
+        "norm.weight": 0.5,
+        "blocks.5.attn.qkv.weight": 0.5 * 1.25,
+        "blocks.4.attn.qkv.bias": 0.25,
+        "blocks.0.norm1.weight": 0.5**6,
+        "patch_embed.proj.weight": 0.5**6 * 1.25,
+    }
+    assert {name: float(moved[name]) for name in expected} == pytest.approx(expected)
+
+
+def test_decay_settings_without_effect_are_refused():
+    for model in ({"freeze_backbone": True}, {"trainable_blocks": 1}, {"factory": "torch.nn:Identity"}):
+        with pytest.raises(InputError, match=r"optimizer\.layer_decay is 0\.5, but has no effect"):
+            task_of({"layer_decay": 0.5}, **model)
+    with pytest.raises(InputError, match=r"optimizer\.layer_decay is 0\.5, but has no effect"):
+        build_task({"task": "rendering", "data": {"root": "."}, "optimizer": {"layer_decay": 0.5}})
+    with pytest.raises(InputError, match=r"optimizer\.decay_norms_and_biases is False, but has no effect"):
+        task_of({"name": "adamw", "decay_norms_and_biases": False})
+
+
+def test_the_export_holds_at_sizes_that_are_no_whole_patches(dinov2_file, tmp_path):
+    task = task_of(architecture="conv", backbone="facebook/dinov2-small", head_channels=4, pretrained=True)
+    model, image = task.training.build_model(first_start=True).eval(), torch.randint(256, (1, 45, 31, 3)).byte()
+    vit = model.body.features["model"]
+    vit.blocks = vit.blocks[:1]  # tracing takes seconds a block
+    with torch.no_grad():
+        file = write_onnx(model, task.job, lambda logits: {"logits": logits}, {}, tmp_path)
+        (found,) = onnxruntime.InferenceSession(file).run(None, {"image": image.numpy()})
+        torch.testing.assert_close(torch.from_numpy(found), model(image.permute(0, 3, 1, 2)), rtol=1e-3, atol=1e-4)

@@ -24,6 +24,7 @@ from raytrain_jobs.data.validation import checking
 from raytrain_jobs.engine.task import Batch, Samples, ScoresInBatches, StepResult, Suggestions, TaskData, TaskTraining
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.models.backbones import check_backbone
+from raytrain_jobs.models.blocks import ParametersByBlock
 
 ImageJobT = TypeVar("ImageJobT", bound=ImageJob)
 RecordT = TypeVar("RecordT", bound=NamedImage)
@@ -214,7 +215,10 @@ class BackboneTraining(TaskTraining[ImageJobT], ScoresInBatches):
         return first_start and self.job.model.pretrained and not self.job.model.init_from
 
     def parameter_groups(self, model: nn.Module) -> dict[str, Iterable[nn.Parameter]]:
-        return {name: getattr(model, name, model).parameters() for name in self.job.trained_groups()}
+        groups = {name: getattr(model, name, model).parameters() for name in self.job.trained_groups()}
+        return groups | (
+            {"body": ParametersByBlock(model.get_submodule("body"))} if self.job.optimizer.layer_decay else {}
+        )
 
     def transferable(self, model: nn.Module, tensors: dict[str, Tensor], changed: set[str]) -> dict[str, Tensor]:
         dropped = ("cls.", "normalise.") if changed & set(self.class_keys) else ("normalise.",)

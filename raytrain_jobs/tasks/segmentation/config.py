@@ -31,7 +31,7 @@ _ClassNames = Annotated[list[Text], Field(min_length=2, max_length=_MOST)]
 _Values = Annotated[list[Whole], Field(min_length=2)]
 _Colours = Annotated[list[Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]], Field(min_length=2)]
 _DILATED = ("deeplabv3", "deeplabv3plus", "smp_deeplabv3")
-OWN_ARCHITECTURES = {"deeplabv3": ("head_channels", "pooling"), "conv": ("head_channels",), "linear": ()}
+_OWN_ARCHITECTURES = {"deeplabv3": ("head_channels", "pooling"), "conv": ("head_channels",), "linear": ()}
 """Those that are not segmentation-models-pytorch's, each with the keys of its head."""
 
 
@@ -129,14 +129,14 @@ class SegModelConfig(BackboneSection):
         if self.factory:
             self.check_factory("architecture", "output_stride", "head_channels", "pooling")
             return self
-        used = OWN_ARCHITECTURES.get(self.architecture)
+        used = _OWN_ARCHITECTURES.get(self.architecture)
+        if used is None and self.backbone in DINOV2:
+            fix = f"use conv, or another backbone: 'model={{architecture: {self.architecture}, backbone: resnet18}}'"
+            raise key_error("architecture", f"is {self.architecture}, which cannot take {self.backbone}; {fix}")
         unused = [key for key in ("head_channels", "pooling") if key not in (used or ())]
         unused += ["final_norm"] if used is None else ["options"]
         unused += [] if self.architecture in _DILATED else ["output_stride"]
         self.refuse_unused(*unused, because=f"on {self.architecture}")
-        if used is None and self.backbone in DINOV2:
-            fix = f"use {', '.join(OWN_ARCHITECTURES)}, or set model.backbone=resnet18"
-            raise key_error("architecture", f"is {self.architecture}, which cannot take {self.backbone}; {fix}")
         return self
 
     @property

@@ -1,6 +1,8 @@
 """Segmentation's data: it reads and checks the masks, settles the classes, and loads and augments samples."""
 
 from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,10 @@ from torch import Tensor
 from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.data.images import Header
 from raytrain_jobs.data.scan import sample_key
-from raytrain_jobs.data.validation import checking, fault, warn
-from raytrain_jobs.engine.task import Batch, Suggestions
+from raytrain_jobs.data.validation import checking, collecting, fault, warn
+from raytrain_jobs.engine.task import Batch, ChoosesRecipe, Suggestions
 from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.models.backbones import is_plain_vit
 from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
 from raytrain_jobs.tasks.segmentation.augmentation import augment
 from raytrain_jobs.tasks.segmentation.classes import STRAY, Pixels, classes_of, resolve_classes, stray_fault, totals
@@ -22,11 +25,13 @@ from raytrain_jobs.tasks.segmentation.config import SegDataConfig, SegmentationJ
 from raytrain_jobs.tasks.segmentation.masks import IGNORED, MaskLayout, MaskRecord, overlay
 from raytrain_jobs.tasks.segmentation.model import check_options
 from raytrain_jobs.tasks.segmentation.reading import ScannedMasks, mask_values, read_masks, scan_masks
+from raytrain_jobs.tasks.segmentation.recipes import choose_recipe, profile_labels
 
 _MOST_IGNORED_SHARE = 0.5
+_MASKS_PROFILED = 24
 
 
-class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord]):
+class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord], ChoosesRecipe):
     """A sample has an `image`, [C, H, W], and a `mask` of classes, int16 [H, W], with -1 for ignored pixels."""
 
     layout: MaskLayout
@@ -105,12 +110,27 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord]):
         return rows
 
     def suggest(self) -> Suggestions:
-        chosen = self.layout.chosen_masks
+        chosen, model = self.layout.chosen_masks, self.job.model
+        is_on_vit = "backbone" in model.model_fields_set and is_plain_vit(model.backbone)
         return super().suggest() | {
             **({"data.masks": (chosen, "the folder has other masks too")} if chosen else {}),
             "data.augment.method": ("scale_crop", ""),
-            "model.architecture": ("fpn", "or deeplabv3, unet, segformer..."),
+            "model.architecture": ("conv", "or linear") if is_on_vit else ("fpn", "or deeplabv3, unet, segformer..."),
         }
+
+    def choose_recipe(self, given: Collection[str]) -> Suggestions:
+        records = self.records("train")
+
+        def masks() -> Iterator[Tensor]:
+            for record in records[:: -(-len(records) // _MASKS_PROFILED)]:
+                with suppress(InputError):
+                    yield self.load_record(record)["mask"]
+
+        with collecting():  # resolving has named the faults
+            pixels = totals(self._class_pixels(self.job.data)["train"])[0]
+        names = self.job.data.class_names
+        labels = profile_labels(masks(), [pixels[index] for index in range(len(names))], names, len(records))
+        return choose_recipe(self.job, labels, given) if labels else {}
 
     def load_record(self, record: MaskRecord) -> Batch:
         config, layout = self.job.data, self.layout
