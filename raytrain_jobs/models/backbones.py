@@ -138,8 +138,10 @@ class PlainViT(nn.Module):
             raise InputError(f"model.stages is {stages}, but {config.backbone} has {len(vit.blocks)} blocks; lower it.")
         vit.prune_intermediate_layers([stages - 1 if stages else -1], prune_norm=config.final_norm is False)
         self.features = nn.ModuleDict({"model": vit})  # as in a Backbone, so that weights move between the two
-        self.channels: int = vit.feature_info[-1]["num_chs"]
-        self.patch: int = vit.feature_info[-1]["reduction"]
+        last = vit.feature_info[-1]
+        # SAM's final norm is part of a projection.
+        self.channels: int = (config.final_norm and last.get("num_chs_norm")) or last["num_chs"]
+        self.patch: int = last["reduction"]
         self.stride = stride or self.patch
 
     def forward(self, images: Tensor) -> Tensor:

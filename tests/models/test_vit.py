@@ -148,6 +148,7 @@ def test_only_the_last_blocks_are_trained(backbone, trained):
         ({"backbone": "test_resnet", "final_norm": True}, "final_norm is set, but has no effect on test_resnet"),
         ({"backbone": "test_vit", "architecture": "dpt", "final_norm": True}, "final_norm is True, but has no effect"),
         ({"architecture": "linear", "head_channels": 8}, "head_channels is 8, but has no effect on linear"),
+        ({"backbone": "test_vit", "architecture": "linear", "norm": "frozen"}, "linear head has no batch norm"),
         ({"freeze_backbone": True, "trainable_blocks": 1}, "trainable_blocks is 1, but has no effect"),
         ({"backbone": "test_vit", "architecture": "linear", "trainable_blocks": 7}, "the backbone has 6 blocks"),
     ],

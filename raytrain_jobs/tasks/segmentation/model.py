@@ -66,6 +66,8 @@ class LightModel(nn.Module):
         self.normalise = backbones.Normalise(config.backbone, bands)
         self.body = backbones.build_backbone(config, pretrained, stride=None, dilate_to=16, bands=bands)
         self.head = ConvHead(self.body.channels, config.head_channels, bands) if config.architecture == "conv" else None
+        if config.norm != "batch" and not self.head and isinstance(self.body, backbones.PlainViT):
+            raise InputError(f"model.norm is {config.norm}, but a ViT with a linear head has no batch norm; remove it.")
         self.cls = nn.Conv2d((self.head or self.body).channels, class_count, 1)
         self._multiple = math.lcm(self.body.stride, ConvHead.stride if self.head else 1)
 
