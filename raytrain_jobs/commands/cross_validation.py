@@ -48,7 +48,7 @@ def cross_validate(
         raise InputError(f"task is {values['task']}, which has no data.fold; use train.")
     if (fold := flatten(values).get("data.fold")) is not None:
         raise InputError(f"data.fold is {fold}, but every fold is trained here; remove it, or use train.")
-    first, folds = build_task(read_job(values, ["data.fold=0"])), []
+    first, folds = build_task(read_job(values, ["data.fold=0"])), list[dict[str, Any]]()
     count = cast(ImageJob, first.job).data.folds
     for fold in range(count):
         with progress_console():

@@ -158,7 +158,7 @@ class PlainViT(nn.Module):
 def create_vit(backbone: str, pretrained: bool, bands: int = 3) -> Any:
     """timm's whole model, for images of any number of patches."""
     name = dinov2.timm_name(backbone)
-    options = any_size_options(name, {"features_only": True}) | {"in_chans": bands}
+    options: dict[str, Any] = any_size_options(name, {"features_only": True}) | {"in_chans": bands}
     if backbone not in DINOV2:
         with pretrained_options(name, pretrained) as source:
             return timm.create_model(name, pretrained=pretrained, **options, **source)
