@@ -138,8 +138,10 @@ class PlainViT(nn.Module):
             raise InputError(f"model.stages is {stages}, but {config.backbone} has {len(vit.blocks)} blocks; lower it.")
         vit.prune_intermediate_layers([stages - 1 if stages else -1], prune_norm=config.final_norm is False)
         self.features = nn.ModuleDict({"model": vit})  # as in a Backbone, so that weights move between the two
-        self.channels: int = vit.feature_info[-1]["num_chs"]
-        self.patch: int = vit.feature_info[-1]["reduction"]
+        last = vit.feature_info[-1]
+        # SAM's final norm is part of a projection.
+        self.channels: int = (config.final_norm and last.get("num_chs_norm")) or last["num_chs"]
+        self.patch: int = last["reduction"]
         self.stride = stride or self.patch
 
     def forward(self, images: Tensor) -> Tensor:
@@ -156,7 +158,7 @@ class PlainViT(nn.Module):
 def create_vit(backbone: str, pretrained: bool, bands: int = 3) -> Any:
     """timm's whole model, for images of any number of patches."""
     name = dinov2.timm_name(backbone)
-    options = any_size_options(name, {"features_only": True}) | {"in_chans": bands}
+    options: dict[str, Any] = any_size_options(name, {"features_only": True}) | {"in_chans": bands}
     if backbone not in DINOV2:
         with pretrained_options(name, pretrained) as source:
             return timm.create_model(name, pretrained=pretrained, **options, **source)
@@ -172,8 +174,10 @@ def create_vit(backbone: str, pretrained: bool, bands: int = 3) -> Any:
 @cache
 def is_plain_vit(backbone: str) -> bool:
     """Whether it has patches, and then blocks that all work at one resolution."""
+    if not timm.is_model(name := dinov2.timm_name(backbone)):
+        return False
     with torch.device("meta"):
-        model: Any = timm.create_model(dinov2.timm_name(backbone))
+        model: Any = timm.create_model(name.partition(".")[0])  # without the tag, which has its own check
     parts = ("patch_embed", "blocks", "feature_info", "prune_intermediate_layers")
     return all(hasattr(model, part) for part in parts) and len({of["reduction"] for of in model.feature_info}) == 1
 
@@ -194,7 +198,7 @@ def build_backbone(
 
 def _workable_options(name: str, dilate_to: int, stages: int | None) -> tuple[dict[str, Any], bool]:
     base: dict[str, Any] = {"features_only": True, "out_indices": (-1 if stages is None else stages - 1,)}
-    if dilate_to < 32 and _problem_with(name, base | {"output_stride": dilate_to}) is None:
+    if dilate_to < 32 and _problem_with(name, **base, output_stride=dilate_to) is None:
         return base | {"output_stride": dilate_to}, True
     return base | any_size_options(name, base), False
 
@@ -203,15 +207,16 @@ def any_size_options(name: str, base: dict[str, Any]) -> dict[str, Any]:
     """What timm needs to be told for this model to take images of any size."""
     choices: list[dict[str, Any]] = [{}, {"dynamic_img_size": True}, {"strict_img_size": False}]
     for extra in choices:
-        if _problem_with(name, base | extra) is None:
+        if _problem_with(name, **base, **extra) is None:
             return extra
     raise InputError(
         f"model.backbone is {name}, which does not give such features at any image size "
-        f"({_problem_with(name, base)}); choose another, such as a ResNet, ConvNeXt, Swin or ViT."
+        f"({_problem_with(name, **base)}); choose another, such as a ResNet, ConvNeXt, Swin or ViT."
     )
 
 
-def _problem_with(name: str, options: dict[str, Any]) -> Exception | None:
+@cache
+def _problem_with(name: str, **options: Any) -> str | None:
     """timm does not say which options and sizes a model takes, so they are tried on one without memory."""
     try:
         with torch.device("meta"):
@@ -221,7 +226,7 @@ def _problem_with(name: str, options: dict[str, Any]) -> Exception | None:
     except NotImplementedError:  # an operation that cannot be tried without memory
         return None
     except (TypeError, AssertionError, ValueError, RuntimeError, IndexError) as error:
-        return error
+        return str(error)
     return None
 
 
