@@ -53,7 +53,8 @@ def test_it_resumes_exactly_on_either_side_of_a_growth_step(tiny_job, name):
 def test_mixed_precision_starts_from_the_loss_of_float32(tiny_job, name, precision):
     def first_loss(precision):
         overrides = (f"name={precision}", f"train.precision={precision}", "run.log_every=1", "optimizer.lr=1e-9")
-        run = raytrain_jobs.train(tiny_job(name), *overrides, f"train.steps={20 if name == 'counting' else 4}").run
+        steps = {"counting": 20, "clip": 8}.get(name, 4)  # the scaler needs some to settle
+        run = raytrain_jobs.train(tiny_job(name), *overrides, f"train.steps={steps}").run
         return dict(history(run, "train", "loss"))
 
     half, full = first_loss(precision), first_loss("fp32")

@@ -121,12 +121,18 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         ]
 
     def suggest(self) -> Suggestions:
+        model = self.job.model
         return super().suggest() | {
             **{key: (value, "another reading is plausible") for key, value in self.layout.choices.items()},
             "data.augment.scale": ([0.85, 1.25], ""),
             "data.augment.overshoot": (0.6, "shows the edges more often"),
             "model.stages": (4, ""),
-            "model.decoder": ([64], ""),
+            **({} if model.head == "clip" else {"model.decoder": ([64], "")}),
+            **(
+                {"optimizer.lr": (1e-4, "as in the published recipes for ViTs and CLIP")}
+                if model.wants_plain_vit
+                else {}
+            ),
             "loss.ot_weight": (0.02, ""),
             "train.ema": (0.99, ""),
         }

@@ -126,6 +126,12 @@ def test_a_text_encoder_without_its_weights_is_not_taken_for_a_random_one(tiny_j
         task_of(tiny_job("clip"), f"model.text_encoder=local-dir:{tmp_path}").training.build_model(first_start=True)
 
 
+def test_init_suits_a_vit_or_the_text_head_that_is_asked_for(tiny_data, tmp_path):
+    given = ("model.backbone=test_vit", "model.head=clip", f"model.text_encoder=local-dir:{tiny_data('clip')}-text")
+    job = task_of(raytrain_jobs.init("counting", tiny_data("clip"), *given, out=tmp_path / "job.yaml").job).job
+    assert (job.optimizer.lr, job.model.decoder, job.model.stages) == (1e-4, [], None)
+
+
 @pytest.mark.slow
 def test_clips_resnet_is_undilated_under_a_wide_bottleneck_and_takes_any_size(tiny_data):
     job = read_job(REPOSITORY / "jobs/counting/clip-ebc-resnet.yaml", [f"data.root={tiny_data('counting')}"])

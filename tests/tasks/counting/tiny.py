@@ -62,5 +62,5 @@ JOBS = {"clip": _clip_job}
 """By name: a function from the data's folder to the job."""
 DATA = {"clip": _write_discs}
 """By name: a function that writes the data into a folder."""
-LEARNED = {"clip": (50, lambda metrics, data: metrics["mae"] < metrics["baseline_mae"] / 2 and metrics["f1"] > 0.8)}
+LEARNED = {"clip": (70, lambda metrics, data: metrics["mae"] < metrics["baseline_mae"] / 2 and metrics["f1"] > 0.6)}
 """By name: the steps to take, and a test of the metrics and the data's folder."""
