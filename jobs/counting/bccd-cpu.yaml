@@ -7,9 +7,9 @@ data:
   by_category: true
   match_radius: 32  # a red cell is about 100 pixels wide, and a platelet 40
   augment: {crop: 448, scale: [0.95, 1.07], overshoot: 0.5, blur_probability: 0.0, noise_probability: 0.0}
-model: {backbone: resnet18.a1_in1k, stages: 4, decoder: [64], downscale: 4, reduction: 32}
-loss: {ot_weight: 0.0, count_weight: 2.0}
+model: {backbone: resnet18.a1_in1k, stages: 3, decoder: [64, 64], downscale: 4, reduction: 32}
+loss: {ot_weight: 0.0, count_weight: 6.0}
 optimizer: {name: adamw, lr: 0.001, weight_decay: 0.01}
 schedule: {name: cosine, warmup: 20}
-train: {steps: 500, batch_size: 8, micro_batch_size: 4, validate_every: 500, ema: 0.98}
+train: {steps: 600, batch_size: 8, micro_batch_size: 4, validate_every: 600, ema: 0.98}
 run: {workers: auto}

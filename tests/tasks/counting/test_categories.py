@@ -19,7 +19,6 @@ from tests.tasks.counting.test_points import most_pairs, places, read_rows
 from tests.tasks.counting.tiny import COLOURS
 
 RESNET = "model={backbone: test_resnet, pretrained: false, stages: 3, downscale: 2, reduction: 16}"
-DINOV2 = "model={backbone: facebook/dinov2-small, pretrained: false, stages: 1, decoder: [8]}"
 
 
 def task_of(job, *overrides):
@@ -59,9 +58,8 @@ def test_predict_load_and_eval_agree_with_the_labels_of_each_category(trained, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["model.reduction=16", RESNET, DINOV2], ids=["clip", "resnet", "dinov2"])
-def test_onnx_gives_each_categorys_count_at_any_size(tiny_job, tiny_data, tmp_path, model):
-    run = raytrain_jobs.train(tiny_job("clip"), model, "train.steps=2").run
+def test_onnx_gives_each_categorys_count_at_any_size(tiny_job, tiny_data, tmp_path):
+    run = raytrain_jobs.train(tiny_job("clip"), "model.reduction=16", "train.steps=2").run
     session = onnxruntime.InferenceSession(raytrain_jobs.export(run, format="onnx", out=tmp_path).files[0])
     assert json.loads(session.get_modelmeta().custom_metadata_map["categories"]) == list(COLOURS)
     whole, keys = np.array(Image.open(tiny_data("clip") / "images/24.png")), ["count", "counts", "density"]

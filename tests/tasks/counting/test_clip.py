@@ -135,9 +135,8 @@ def test_init_suits_a_vit_or_the_text_head_that_is_asked_for(tiny_data, tmp_path
 @pytest.mark.slow
 def test_clips_resnet_is_undilated_under_a_wide_bottleneck_and_takes_any_size(tiny_data):
     job = read_job(REPOSITORY / "jobs/counting/clip-ebc-resnet.yaml", [f"data.root={tiny_data('counting')}"])
-    task = task_of(job)
-    with torch.device("meta"):
-        model = task.training.build_model(first_start=False).eval()
+    model = task_of(job).training.build_model(first_start=False).eval()
+    with torch.no_grad():
         assert model(torch.zeros(1, 3, 72, 99)).shape == (1, 1 + 5, 9, 13)
         assert model.body.features(torch.zeros(1, 3, 64, 64))[-1].shape == (1, 2048, 4, 4)
     assert {layer.dilation for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)} == {(1, 1)}
