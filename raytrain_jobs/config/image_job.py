@@ -15,6 +15,8 @@ def _as_list(value: object) -> object:
 
 PIXEL_KEYS = ("channels", "nodata", "pages", "exif")
 """Those under `data` that say how a file is read, and may differ for other files."""
+DINOV2 = {f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
+"""Hugging Face repositories that `model.backbone` may name, each with the timm model that takes its weights."""
 Globs = Annotated[list[Text], BeforeValidator(_as_list)]
 _Scale = Annotated[list[float], Field(min_length=2, max_length=2)]
 
@@ -40,6 +42,10 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
     """What stays on one side of a split that is made here: Roboflow's `.rf.` copies, equal files, a folder's images."""
     val_fraction: Fraction | None = None
     """The share of the training images to validate on: 0.1 if the data has no validation split, which it replaces."""
+    fold: Whole | None = None
+    """For k-fold cross-validation: which part of the training images to validate on, counted from 0."""
+    folds: Annotated[int, Field(ge=2)] = 5
+    """How many such parts there are."""
     group_by: Text | None = None
     """Keeps a video's frames on one side: `prefix` (the name before its last number), `folder`, or a regex."""
     train_on: Literal["train", "val", "test"] = "train"
@@ -52,6 +58,12 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
             raise key_error("scaling", f"is {self.scaling}; give each band a pair [low, high]")
         if self.reading == 1:
             self.refuse_unused("images", *PIXEL_KEYS, "scaling", "keep_together", because="while data.reading is 1")
+        if self.fold is None:
+            self.refuse_unused("folds", because="without data.fold or the cross-validate command")
+        elif self.fold >= self.folds:
+            raise key_error("fold", f"is {self.fold}, and data.folds is {self.folds}; use 0 to {self.folds - 1}")
+        else:
+            self.refuse_unused("val_fraction", because="with data.fold")
         try:
             re.compile(self.group_by or "")
         except re.error as error:
@@ -73,11 +85,15 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
 
 class BackboneSection(ModelSection, FactorySection):
     backbone: str
-    """Any timm model, such as resnet18 or resnet50.a1_in1k."""
+    """Any timm model, such as resnet18 or resnet50.a1_in1k; or facebook/dinov2-small, -base or -large."""
     pretrained: bool = True
-    """Start the backbone from timm's weights, which are downloaded once."""
+    """Start the backbone from its published weights, which are downloaded once."""
     freeze_backbone: bool = False
     """Keep the backbone's weights and norm statistics as they start."""
+    trainable_blocks: Count | None = None
+    """Train only this many of the backbone's last transformer or residual blocks, and freeze the rest of it."""
+    final_norm: bool | Auto = "auto"
+    """Keep a plain ViT's last LayerNorm. `auto` does for facebook/dinov2-*, and for the `linear` and `conv` heads."""
     norm: Literal["batch", "frozen", "sync"] = "batch"
     """`batch` norm by micro-batch, `frozen` throughout the model, or `sync` across GPUs."""
     window: Count | Auto | None = "auto"
@@ -90,8 +106,16 @@ class BackboneSection(ModelSection, FactorySection):
         if self.window is None:
             self.refuse_unused("window_overlap", because="when model.window is none")
         if self.factory:
-            self.refuse_unused("backbone", "pretrained", "freeze_backbone", because="with a factory")
+            of_backbone = ("backbone", "pretrained", "freeze_backbone", "trainable_blocks", "final_norm")
+            self.refuse_unused(*of_backbone, because="with a factory")
+        if self.freeze_backbone:
+            self.refuse_unused("trainable_blocks", because="while model.freeze_backbone is true")
         return self
+
+    @property
+    def wants_plain_vit(self) -> bool:
+        """Whether a ViT is built as `PlainViT`. Jobs of 0.3 and before took it as any other timm model."""
+        return self.final_norm != "auto" or self.backbone in DINOV2
 
 
 class ImageJob(Job):
@@ -106,6 +130,9 @@ class ImageJob(Job):
 
     def synchronises_norm(self) -> bool:
         return self.model.norm == "sync"
+
+    def trains_backbone_blocks(self) -> bool:
+        return "body" in self.trained_groups() and self.model.trainable_blocks != 1
 
     def trained_groups(self) -> tuple[str, ...]:
         if self.model.factory:

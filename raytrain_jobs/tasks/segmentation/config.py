@@ -4,16 +4,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
-from raytrain_jobs.config.image_job import BackboneSection, Globs, ImageDataSection, ImageJob
+from raytrain_jobs.config.image_job import DINOV2, BackboneSection, Globs, ImageDataSection, ImageJob
 from raytrain_jobs.config.job import FactorySection
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Text, Whole, key_error
 from raytrain_jobs.data.registry import format_key
 
 Architecture = Literal[
+    "conv",
     "deeplabv3",
     "deeplabv3plus",
     "dpt",
     "fpn",
+    "linear",
     "linknet",
     "manet",
     "pan",
@@ -29,6 +31,8 @@ _ClassNames = Annotated[list[Text], Field(min_length=2, max_length=_MOST)]
 _Values = Annotated[list[Whole], Field(min_length=2)]
 _Colours = Annotated[list[Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")]], Field(min_length=2)]
 _DILATED = ("deeplabv3", "deeplabv3plus", "smp_deeplabv3")
+_OWN_ARCHITECTURES = {"deeplabv3": ("head_channels", "pooling"), "conv": ("head_channels",), "linear": ()}
+"""Those that are not segmentation-models-pytorch's, each with the keys of its head."""
 
 
 class SegAugmentConfig(FactorySection):
@@ -40,14 +44,26 @@ class SegAugmentConfig(FactorySection):
     """The share of the area, by default [0.5, 2]; for `scale_crop` the zoom, by default [0.7, 2]."""
     aspect: Range | None = None
     """Width over height of the cut, by default [3/4, 4/3]; for `scale_crop` [1, 1]."""
+    rare_class_sampling: Probability = 0.0
+    """The share of crops that are moved onto a pixel of one of the image's classes, more often the smaller it is."""
     flip: Probability = 0.5
     """Probability of a horizontal flip."""
+    vertical_flip: Probability = 0.0
+    """Probability of a vertical flip."""
+    rotate90: Probability = 0.0
+    """Probability of a rotation by 0, 90, 180 or 270 degrees, drawn evenly."""
+    elastic: Annotated[float, Field(ge=0, le=32)] = 0.0
+    """Elastic warp: the standard deviation, in pixels, of how far the nodes of a grid of about 64 pixels move."""
     color_jitter: Probability = 0.0
     """Strength of random changes to brightness, contrast and saturation."""
+    blur_probability: Probability = 0.0
+    """How often a Gaussian blur is applied, with a sigma of 0.3 to 1.5 pixels."""
+    gaussian_noise: Probability = 0.0
+    """The largest standard deviation of added noise, as a share of the range from black to white."""
 
     @model_validator(mode="after")
     def _fill_ranges(self) -> Self:
-        self.check_factory("method", "scale", "aspect", "flip", "color_jitter")
+        self.check_factory(*(key for key in self.own_keys() if key != "crop"))
         if self.factory:
             return self
         is_voc = self.method == "resized_crop"
@@ -92,13 +108,13 @@ class SegDataConfig(ImageDataSection):
 
 class SegModelConfig(BackboneSection):
     backbone: str = "resnext101_32x8d"
-    """Any timm model, such as resnet18 or resnet50.a1_in1k."""
+    """Any timm model, such as resnet18 or resnet50.a1_in1k; or facebook/dinov2-small, -base or -large."""
     architecture: Architecture = "deeplabv3"
-    """The original's DeepLabV3, or an architecture of segmentation-models-pytorch."""
+    """The original's DeepLabV3, a `linear` or light `conv` head for ViTs, or one of segmentation-models-pytorch."""
     output_stride: Literal[8, 16] = 8
     """Stride of the backbone's features, for the DeepLab architectures."""
     head_channels: Count = 256
-    """Width of the `deeplabv3` head."""
+    """Width of the `deeplabv3` and `conv` heads."""
     pooling: Literal["sliding", "global"] = "sliding"
     """The `deeplabv3` head's image pooling at inference: a mean over the size of a crop, or over everything."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -113,10 +129,19 @@ class SegModelConfig(BackboneSection):
         if self.factory:
             self.check_factory("architecture", "output_stride", "head_channels", "pooling")
             return self
-        unused = ["options"] if self.architecture == "deeplabv3" else ["head_channels", "pooling"]
+        used = _OWN_ARCHITECTURES.get(self.architecture)
+        if used is None and self.backbone in DINOV2:
+            fix = f"use conv, or another backbone: 'model={{architecture: {self.architecture}, backbone: resnet18}}'"
+            raise key_error("architecture", f"is {self.architecture}, which cannot take {self.backbone}; {fix}")
+        unused = [key for key in ("head_channels", "pooling") if key not in (used or ())]
+        unused += ["final_norm"] if used is None else ["options"]
         unused += [] if self.architecture in _DILATED else ["output_stride"]
         self.refuse_unused(*unused, because=f"on {self.architecture}")
         return self
+
+    @property
+    def wants_plain_vit(self) -> bool:
+        return super().wants_plain_vit or self.architecture in ("linear", "conv")
 
 
 class SegLossConfig(FactorySection):
@@ -160,3 +185,7 @@ class SegmentationJob(ImageJob):
     data: SegDataConfig
     model: SegModelConfig = Field(default_factory=SegModelConfig)
     loss: SegLossConfig = Field(default_factory=SegLossConfig)
+
+    def trained_groups(self) -> tuple[str, ...]:
+        groups = super().trained_groups()
+        return tuple(name for name in groups if name != "head") if self.model.architecture == "linear" else groups
