@@ -55,7 +55,8 @@ def _timed(name: str) -> TaskDefinition:
     """The built-in task, with the two mixins above."""
     task = find_task({"task": name})
     for part, mixin in (("data", _ScoredOnce), ("training", _Timed)):
-        globals()[f"{name}_{part}"] = type(part, (mixin, pkgutil.resolve_name(getattr(task, part))), {})
+        own = pkgutil.resolve_name(f"raytrain_jobs.tasks.{name}.{part}:{name.title()}{part.title()}")
+        globals()[f"{name}_{part}"] = type(part, (mixin, own), {})
     return replace(task, data=f"{__name__}:{name}_data", training=f"{__name__}:{name}_training")
 
 

@@ -48,8 +48,9 @@ class Needs:
             package = metadata.distribution(_DISTRIBUTION)
         listed = [Requirement(line) for line in (*(package.requires or ()), *_OF_RAYS_EXTRAS)]
         needed = [one for one in listed if not one.marker or any(one.marker.evaluate({"extra": e}) for e in extras)]
-        spared = _ON_REQUEST.difference(getattr(job.model, "compiled_with", ()) if job else ())
-        needed = [one for one in needed if one.name not in spared]
+        asked = {*map(canonicalize_name, getattr(job.model, "needed_libraries", ()) if job else ())}
+        needed = [one for one in needed if one.name not in _ON_REQUEST]
+        needed += {one.name: one for one in listed if canonicalize_name(one.name) in asked}.values()
         return cls(SpecifierSet(package.metadata["Requires-Python"]), needed, sorted(modules))
 
     @property

@@ -90,3 +90,9 @@ def test_only_libraries_that_the_users_code_cannot_do_without_are_needed(tmp_pat
     write(tmp_path / "needs_b.py", "import raytrain_jobs.extend\nimport lpips\ndef f():\n    import late\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert libraries_imported(code_files({"task": "needs_a:Task"})) == {"einops", "kornia", "lpips"}
+
+
+@pytest.mark.parametrize(("name", "own"), [("rendering", set()), ("splats", {"numba"}), ("clip", {"open-clip-torch"})])
+def test_a_node_needs_a_models_own_libraries_only_for_that_model(tiny_job, name, own):
+    needed = set(Needs.of(build_task(tiny_job(name)).job).distributions)
+    assert needed & {"av", "numba", "gsplat", "open-clip-torch", "torch"} == {"torch", *own}

@@ -137,6 +137,11 @@ class CountModelConfig(BackboneSection):
         return super().wants_plain_vit or self.head == "clip" or self.prompt_tokens > 0
 
     @property
+    def needed_libraries(self) -> list[str]:
+        """What a cluster's nodes need for this model alone."""
+        return ["open_clip_torch"] * (self.head == "clip")
+
+    @property
     def text_model(self) -> tuple[str, str | None]:
         """open_clip's name for the text encoder, and the tag or file of its weights unless the name has them."""
         name, _, tag = str(self.text_encoder).partition(":")

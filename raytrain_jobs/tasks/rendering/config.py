@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -150,9 +150,6 @@ class NeuralBody(FieldSection):
 
 
 class Splats(ModelSection):
-    compiled_with: ClassVar[tuple[str, ...]] = ("numba",)
-    """Libraries that a cluster's nodes need only for this model."""
-
     name: Literal["splats"]
     budget: Count = 50_000
     """The most Gaussians. Densification grows their number to this."""
@@ -182,6 +179,11 @@ class Splats(ModelSection):
     """Outside training, pictures are drawn this many times as wide and high, and reduced."""
     mesh_voxel: Positive | None = None
     """Spacing of an exported mesh's lattice; by default 1/256 of the scene."""
+
+    @property
+    def needed_libraries(self) -> list[str]:
+        """What a cluster's nodes need for this model alone."""
+        return {"torch": [], "gsplat": ["gsplat"]}.get(self.rasterizer, ["numba"])
 
     @model_validator(mode="after")
     def _check_densification(self) -> Self:
