@@ -169,14 +169,15 @@ def _convolution(inputs: int, outputs: int, dilation: int | None = None) -> nn.C
     return layer
 
 
-def _unit(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), *_norm(outputs))
+def _halving(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False), *_norm(outputs))
 
 
 class ConvHead(nn.Module):
     """Features [B, inputs, h, w] and their images [B, bands, H, W] to [B, channels, H / 2, W / 2].
 
-    A patch is too coarse for edges and thin things, so two convolutions of the image join in on the way up.
+    A patch is too coarse for edges and thin things, so two convolutions of the image correct it on the way up.
+    The features meet no batch norm, whose statistics would follow the classes that a few crops happen to show.
     """
 
     stride = 4
@@ -184,16 +185,21 @@ class ConvHead(nn.Module):
 
     def __init__(self, inputs: int, width: int, bands: int) -> None:
         super().__init__()
-        self.channels, narrow = backbones.blocks(width, 2), backbones.blocks(width, 4)
-        self.detail = nn.ModuleList([_unit(bands, narrow, stride=2), _unit(narrow, self.channels, stride=2)])
-        self.up = nn.Sequential(nn.ConvTranspose2d(inputs, width, 2, stride=2, bias=False), *_norm(width))
-        self.fuse = nn.ModuleList([_unit(width + self.channels, width), _unit(width + narrow, self.channels)])
+        half, quarter = backbones.blocks(width, 2), backbones.blocks(width, 4)
+        self.channels = half
+        self.detail = nn.ModuleList([_halving(bands, quarter), _halving(quarter, half)])
+        doubling = nn.Sequential(nn.ConvTranspose2d(inputs, width, 2, stride=2), nn.GELU())
+        self.narrow = nn.ModuleList([doubling, nn.Conv2d(width, half, 1)])
+        self.correct = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(own + more, own, 3, padding=1), nn.GELU())
+            for own, more in ((width, half), (half, quarter))
+        )
 
     def forward(self, features: Tensor, images: Tensor) -> Tensor:
-        half = self.detail[0](images)
-        features = self.up(features)
-        for fuse, detail in zip(self.fuse, (self.detail[1](half), half), strict=True):
-            features = fuse(torch.cat([backbones.resize(features, detail.shape[-2:]), detail], dim=1))
+        fine = self.detail[0](images)
+        for narrow, correct, detail in zip(self.narrow, self.correct, (self.detail[1](fine), fine), strict=True):
+            features = backbones.resize(narrow(features), detail.shape[-2:])
+            features = features + correct(torch.cat([features, detail], dim=1))
         return features
 
 

@@ -134,7 +134,7 @@ def _vit(job: SegmentationJob, labels: LabelProfile, has_gpu: bool, backbone: st
         "data.augment.scale": ([0.8, 1.5], "zoom"),
         "model.architecture": ("conv", "or linear; unet, fpn and the like need another backbone, such as resnet18"),
         "model.backbone": (backbone, "or any timm model; its weights are downloaded once"),
-        "optimizer.lr": (0.004 if job.model.pretrained else 0.001, ""),
+        "optimizer.lr": (0.0015, ""),
     }
     if job.model.architecture != "linear":
         recipe["model.head_channels"] = (128 if has_gpu else 64, "")
