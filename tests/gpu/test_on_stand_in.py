@@ -104,7 +104,9 @@ def whole_life(job, steps, out):
 @pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 @pytest.mark.parametrize("name", TINY_JOBS)
 def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, name, precision):
-    job = gpu_job(name, f"train.precision={precision}", "run.log_every=1", "train.ema=0.5")
+    # Splats have one precision, and gsplat's kernels need a real GPU.
+    own = ["model.rasterizer=torch", "model.exposure=true"] if name == "splats" else [f"train.precision={precision}"]
+    job = gpu_job(name, *own, "run.log_every=1", "train.ema=0.5")
     steps = 6 if precision == "bf16" or job["task"] == "rendering" else 8  # the scaler needs some to settle
     run, scores, result, tf32_after_training = on_stand_in(whole_life, job, steps, tmp_path)
     assert status(run)["environment"]["processor"] == "stand-in"
@@ -387,5 +389,5 @@ def test_the_short_form_of_the_gpu_benchmark_passes_without_ray(on_stand_in, tmp
     cases = {case["name"]: case for case in result["cases"]}
     assert (code, [case for case in cases.values() if case["state"] != "passed"]) == (0, [])
     kinds = Counter(name.partition("/")[0] for name in cases)
-    assert kinds == {"train": 7, "resume": 2, "out-of-memory": 1, "speed": 2, "two-ranks": 1, "compile": 1}
+    assert kinds == {"train": 7, "resume": 2, "splats": 1, "out-of-memory": 1, "speed": 2, "two-ranks": 1, "compile": 1}
     assert cases["speed/grid"]["ratio"] > 0

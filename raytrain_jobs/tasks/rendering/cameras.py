@@ -71,6 +71,12 @@ class Camera:
         """World points, [N, 3], to pixels, [N, 2]. Points that the lens cannot show get -1."""
         return self.lens.project(points @ self.rotation.T + self.translation)
 
+    def pixels_of(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The indices of the points that are in sight, and the numbers of their pixels."""
+        places, size = self.project(points).round(), (self.lens.width, self.lens.height)
+        in_sight = np.flatnonzero(((places >= 0) & (places < size)).all(axis=1))
+        return in_sight, (places[in_sight] @ (1, size[0])).astype(np.int64)
+
 
 def from_convention(matrix: np.ndarray, convention: str) -> np.ndarray:
     """A pose of `data.poses`, as camera-to-world with OpenGL's axes."""
@@ -87,6 +93,16 @@ def focus_of(cameras: list[Camera]) -> tuple[np.ndarray, float]:
     pull = 1e-4 * np.eye(3)
     focus = np.linalg.solve(across.mean(0) + pull, np.einsum("nij,nj->i", across + pull, origins) / len(cameras))
     return focus, float(np.median(np.linalg.norm(origins - focus, axis=1))) or 1.0
+
+
+def level_up(cameras: list[Camera]) -> np.ndarray:
+    """People tilt a camera down, but seldom sideways. So up is at right angles to all x axes, where those differ."""
+    rights, mean_up = (
+        np.array([camera.rotation[0] for camera in cameras]),
+        -np.mean([c.rotation[1] for c in cameras], 0),
+    )
+    up = np.linalg.solve(rights.T @ rights / len(cameras) + 0.003 * np.eye(3), mean_up - 1e-3 * cameras[0].rotation[1])
+    return up / np.linalg.norm(up)
 
 
 def middle_pose(cameras: list[Camera]) -> np.ndarray:

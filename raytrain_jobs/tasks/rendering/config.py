@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -59,8 +59,10 @@ class RenderDataConfig(ReadingSection, DataSection, FactorySection):
     """For a person, counted from 0; the others are held out. By default four, evenly spaced."""
     frames: Annotated[list[Whole], Field(min_length=2, max_length=2)] | None = None
     """For a person: the first and last frame to use, counted from 0."""
+    test_frames: Annotated[list[Whole], Field(min_length=2, max_length=2)] | None = None
+    """For a person: the first and last of later frames, whose poses are never trained on. They are the test split."""
     val_frame_step: Count = 30
-    """For a person: held-out cameras are scored on every so many frames."""
+    """For a person: every so many frames are scored."""
     silhouette_share: Probability = 0.5
     """For a person: the share of rays drawn from the silhouette; the others come from the whole box."""
     boundary_band: Whole = 5
@@ -148,6 +150,9 @@ class NeuralBody(FieldSection):
 
 
 class Splats(ModelSection):
+    compiled_with: ClassVar[tuple[str, ...]] = ("numba",)
+    """Libraries that a cluster's nodes need only for this model."""
+
     name: Literal["splats"]
     budget: Count = 50_000
     """The most Gaussians. Densification grows their number to this."""
@@ -159,7 +164,7 @@ class Splats(ModelSection):
     """Steps between rounds of densification: by default 100, or a sixtieth of a shorter run."""
     densify_until: Probability = 0.8
     """The share of the run after which no Gaussian is added or moved onto another."""
-    noise: NonNegative = 5e4
+    noise: NonNegative = 1.5e5
     """How far faint Gaussians wander at each step, in proportion to their covariance and the means' rate."""
     means_decay: Positive = 0.02
     """The means' rate falls smoothly by this factor over the run, on top of the schedule."""
@@ -185,12 +190,16 @@ class Splats(ModelSection):
         return self
 
 
-_SPLAT_RATES = {"means": 5e-4, "scales": 0.015, "rotations": 0.004, "opacities": 0.05, "colours": 0.01}
-_SPLAT_RATES |= {"harmonics": 0.001, "exposures": 0.002}
+# For one view a step, at the default optimizer.lr. They suit runs of a few thousand views.
+_SPLAT_RATES = {"means": 1e-3, "scales": 0.025, "rotations": 0.006, "opacities": 0.075, "colours": 0.015}
+_SPLAT_RATES |= {"harmonics": 0.0015, "exposures": 5e-4}
+_EXPOSURE_DECAY = 0.05
 _SPLAT_LOSSES = ("ssim", "opacity", "scale")
 # In these, a job written for a field counts rays, or has the grid's rates or weights.
+_FIELD_KEYS: tuple[str, ...]
 _FIELD_KEYS = ("model.", "optimizer.", "loss.distortion", "data.views_per_micro_batch", "data.warp", "train.precision")
-_FIELD_KEYS += ("train.batch_size", "train.micro_batch_size")  # type: ignore[assignment]
+_FIELD_KEYS += ("data.silhouette_share", "data.boundary_band", "data.test_frames", "data.frames")
+_FIELD_KEYS += ("train.batch_size", "train.micro_batch_size")
 
 
 class RenderLossConfig(FactorySection):
@@ -198,9 +207,9 @@ class RenderLossConfig(FactorySection):
     """Weight of a regulariser that gathers each ray's weight in one place, against floaters in photographs."""
     ssim: Probability = 0.2
     """For splats: the share of 1 - SSIM in the loss. The rest is L1."""
-    opacity: NonNegative = 0.002
+    opacity: NonNegative = 0.001
     """For splats: weight of their mean opacity, which fades those that are not needed."""
-    scale: NonNegative = 0.008
+    scale: NonNegative = 0.03
     """For splats: weight of their mean size, as a share of the cameras' distance from the scene."""
 
     @model_validator(mode="after")
@@ -212,7 +221,7 @@ class RenderLossConfig(FactorySection):
 class RenderingJob(Job):
     default_micro_batch_size = 1024
     inference_keys = ("data.root", "model.chunk", "model.supersampling", "model.mesh_voxel", "model.mesh_density")
-    inference_keys += ("model.rasterizer",)  # type: ignore[assignment]
+    inference_keys += ("model.rasterizer", "data.test_frames")  # type: ignore[assignment]
 
     data: RenderDataConfig
     model: Annotated[Grid | Nerf | NeuralBody | Splats, Field(discriminator="name")]
@@ -249,7 +258,9 @@ class RenderingJob(Job):
             return {}
         usual = math.sqrt(self.train.batch_size) / type(self.optimizer).model_fields["lr"].default
         factors = {name: 1.0 if name in self.optimizer.group_lr else usual * lr for name, lr in _SPLAT_RATES.items()}
-        return factors | {"means": factors["means"] * self.model.means_decay**share_done}
+        # A view's exposure has a gradient once an epoch, and at a constant rate it would never settle.
+        decays = {"means": self.model.means_decay, "exposures": _EXPOSURE_DECAY}
+        return {name: factor * decays.get(name, 1) ** share_done for name, factor in factors.items()}
 
     def trained_groups(self) -> tuple[str, ...]:
         if isinstance(self.model, Splats):
@@ -262,6 +273,8 @@ class RenderingJob(Job):
     @model_validator(mode="after")
     def _check_rendering(self) -> Self:
         self.train.refuse_unused("compile", because="on scenes, whose shapes change at every step", section="train.")
+        if not isinstance(self.model, NeuralBody):
+            self.data.refuse_unused("test_frames", because="on a model of one moment", section="data.")
         if isinstance(self.model, Splats):
             self._check_splats(self.model)
             return self
@@ -281,7 +294,9 @@ class RenderingJob(Job):
     def _check_splats(self, model: Splats) -> None:
         because = "on splats, which have no rays"
         self.loss.refuse_unused("distortion", because=because, section="loss.")
-        self.data.refuse_unused("views_per_micro_batch", because=because, section="data.")
+        self.data.refuse_unused(
+            "views_per_micro_batch", "silhouette_share", "boundary_band", because=because, section="data."
+        )
         if isinstance(self.data.warp, list):
             raise key_error("data.warp", f"is a matrix, but has no effect {because}; remove it")
         if self.train.precision in ("bf16", "fp16"):

@@ -29,19 +29,20 @@ from raytrain_jobs.tasks.rendering.camera_paths import (
     through,
 )
 from raytrain_jobs.tasks.rendering.cameras import Camera
-from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
+from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob, Splats
 from raytrain_jobs.tasks.rendering.data import RenderingData
-from raytrain_jobs.tasks.rendering.exports import export, export_formats
-from raytrain_jobs.tasks.rendering.frames import Frame, frame_camera, frame_name, read_frames, reading_frame
-from raytrain_jobs.tasks.rendering.lenses import with_true_rays
+from raytrain_jobs.tasks.rendering.frames import Frame, frame_name, reading_frame
+from raytrain_jobs.tasks.rendering.meshes import export_meshes
 from raytrain_jobs.tasks.rendering.model import Renderer
 from raytrain_jobs.tasks.rendering.pixels import colour_picture, depth_picture
+from raytrain_jobs.tasks.rendering.shots import Shot, in_time, read_shots, shot_of
+from raytrain_jobs.tasks.rendering.splats.files import write_splats
 from raytrain_jobs.tasks.rendering.views import Pose, in_field_coordinates, scaled_camera
 
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
 _ORBIT_SECONDS = 6
-Shot = tuple[Camera, Pose | None]
+_OTHER_VIDEOS = (".mov", ".mkv", ".webm", ".avi", ".m4v", ".gif")
 
 
 class RenderingPredictor(Predictor[RenderingJob], HasViewer):
@@ -51,7 +52,12 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
 
     def __init__(self, task: TaskParts, tensors: dict[str, Tensor]) -> None:
         super().__init__(task, tensors)
-        self.export_formats = export_formats(self.job)
+        self.export_formats = ("mesh", "splats") if isinstance(self.job.model, Splats) else ("mesh",)
+        config = self.job.data
+        unseen = config.first_frame + len(tensors.get("rig.bodies", ()))
+        if config.test_frames and config.test_frames[0] < unseen:
+            problem = f"data.test_frames is {config.test_frames}, but the run was trained up to frame {unseen - 1}"
+            raise InputError(f"{problem}; give later frames, or train with a data.frames that ends earlier.")
 
     def predict_one(self, source: object) -> dict[str, Any]:
         if not isinstance(source, Mapping):
@@ -65,6 +71,8 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
     def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
         source, out, model, config = request.source, request.out, self.model, self.job.data
         is_file, is_path = out.suffix.lower() == ".mp4" and not out.is_dir(), bool(source and is_camera_path(source))
+        if source and source.is_dir() and len(model.rig.bodies):
+            self.training_cameras()  # the first of them looks at a folder of poses
         films = self._films(request, is_file, is_path)
         files = [out] if is_file else [out / f"{name}.mp4" for name in films]
         refuse_to_overwrite(files)
@@ -72,7 +80,9 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         stills = chain(views, render_orbit(model, out) if request.orbit and not is_file else ())
         written = list(dict.fromkeys(request.with_progress(stills, "Rendering")))
         for path, (shots, rate) in zip(files, films.values(), strict=True):
-            frames = (_frame(model, *shot, request.width) for shot in request.with_progress(shots, "Rendering"))
+            frames = (
+                _frame(model, camera, pose, request.width) for camera, pose in request.with_progress(shots, "Rendering")
+            )
             write_whole(path, mp4_bytes(frames, rate))
         return written + files, []
 
@@ -93,8 +103,8 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         if request.fly_through:
             cameras = self.training_cameras()
             count = math.ceil(FRAME_RATE * (seconds or min(max(len(cameras) / 6, _ORBIT_SECONDS), 30)))
-            films["fly-through"] = Film(through(cameras, next(rig.orbit(1)).lens, count))
-        return {name: (_in_time(self.model, film.cameras), film.rate) for name, film in films.items()}
+            films["fly-through"] = Film(through(cameras, rig.focus, next(rig.orbit(1)).lens, count))
+        return {name: (in_time(self.model, film.cameras), film.rate) for name, film in films.items()}
 
     def _nerfstudio_file(self) -> Frame:
         """The top of the data's transforms.json, which says how its poses were turned from COLMAP's."""
@@ -116,10 +126,14 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         return Viewer(self.model, self.training_cameras(), self.job.data.first_frame, host, port)
 
     def export(self, format: str, out: Path) -> Iterator[Path]:
-        return export(format, self.model, self.job, cast(RenderingData, self.task.data), out)
+        if format == "splats":
+            return iter([write_splats(self.model, self.job.data.shift, out)])
+        return export_meshes(self.model, self.job, cast(RenderingData, self.task.data), out)
 
 
 def _check_video_options(request: PredictRequest, is_file: bool, is_path: bool) -> None:
+    if request.out.suffix.lower() in _OTHER_VIDEOS and (request.fly_through or is_path) and not request.out.is_dir():
+        raise InputError(f"--out is {request.out}; give an .mp4 file, or a folder.")
     is_timed = request.fly_through or (request.orbit and is_file)
     if is_file and bool(request.source) + request.orbit + request.fly_through > 1:
         raise InputError("--out is one video; give only one of an input, --orbit and --fly-through.")
@@ -132,38 +146,10 @@ def _check_video_options(request: PredictRequest, is_file: bool, is_path: bool) 
             raise InputError(f"--{name} is {value}; give more than 0, and at most {most}.")
 
 
-def _in_time(model: Renderer, cameras: list[Camera]) -> list[Shot]:
-    """A person moves through all frames on the way."""
-    poses = model.rig.poses()
-    return [(camera, poses[number * len(poses) // len(cameras)]) for number, camera in enumerate(cameras)]
-
-
 def _frame(model: Renderer, camera: Camera, pose: Pose | None, width: int | None) -> np.ndarray:
     lens = camera.lens.scaled(width / camera.lens.width) if width else camera.lens
     maps = model.render_view(replace(camera, lens=lens), pose)
     return colour_picture(maps["rgb_map"], lens.width).permute(1, 2, 0).cpu().numpy()
-
-
-def shot_of(model: Renderer, config: RenderDataConfig, frame: Frame) -> Shot:
-    """An entry of a camera file may say which `frame` of a person it shows; by default the first."""
-    poses, first = model.rig.poses(), config.first_frame
-    moment = int(frame.get("frame", first)) - first if poses[0] else 0
-    if not 0 <= moment < len(poses):
-        raise ValueError(f"its frame is {first + moment}, and the run has {first} to {first + len(poses) - 1}")
-    stored_size = [round(side / config.scale) for side in model.rig.size]  # for a file that states none
-    camera = in_field_coordinates(frame_camera(frame, stored_size[0], stored_size[1], config), config)
-    camera = camera if config.reading == 1 else replace(camera, lens=with_true_rays(camera.lens))
-    return _at_size(camera, *model.rig.size), poses[moment]
-
-
-def read_shots(model: Renderer, config: RenderDataConfig, source: Path) -> tuple[list[Frame], list[Shot]]:
-    if source.is_dir():
-        raise InputError(f"{source} is a folder; give a camera file, such as transforms_test.json.")
-    frames, shots = read_frames(source, config)[1], []
-    for number, frame in enumerate(frames):
-        with reading_frame(source, number):
-            shots.append(shot_of(model, config, frame))
-    return frames, shots
 
 
 def render_cameras(model: Renderer, config: RenderDataConfig, source: Path, out: Path) -> Iterator[Path]:
@@ -177,12 +163,6 @@ def render_cameras(model: Renderer, config: RenderDataConfig, source: Path, out:
         yield out / f"{name}.png"
 
 
-def _at_size(camera: Camera, width: int, height: int) -> Camera:
-    """Keeps the width of the view. A camera of another shape sees more or less height, unstretched."""
-    lens = camera.lens.resized(width, max(1, round(camera.lens.height * width / camera.lens.width)))
-    return replace(camera, lens=replace(lens, height=height, cy=lens.cy + (height - lens.height) / 2))
-
-
 def _output_names(frames: list[Frame]) -> list[str]:
     """The stems of the listed images, numbered where they are not all different."""
     stems = [PurePosixPath(frame_name(str(frame.get("file_path", "")))).name.lstrip(".") for frame in frames]
@@ -194,7 +174,7 @@ def _output_names(frames: list[Frame]) -> list[str]:
 def render_orbit(model: Renderer, out: Path) -> Iterator[Path]:
     count, path, pictures = max(_ORBIT_VIEWS, len(model.rig.bodies)), out / "orbit.gif", []
     refuse_to_overwrite([path])
-    for camera, pose in _in_time(model, list(model.rig.orbit(count))):
+    for camera, pose in in_time(model, list(model.rig.orbit(count))):
         maps = model.render_view(camera, pose)
         pictures.append(to_pillow(colour_picture(maps["rgb_map"], camera.lens.width)))
         yield path

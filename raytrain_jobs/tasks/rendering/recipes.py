@@ -14,7 +14,7 @@ def suggest(job: RenderingJob, layout: SceneLayout, views: list[View]) -> Sugges
     while scale * max(lens.width, lens.height) > (1024 if has_gpu else 512):
         scale /= 2
     common: Suggestions = {"data.format": (layout.format, ""), "data.scale": (scale, "resizes images and intrinsics")}
-    if not frames and isinstance(job.model, Splats):
+    if frames <= 1 and isinstance(job.model, Splats):
         return common | _for_splats(job, layout, has_gpu)
     if not frames:
         return common | {
@@ -23,7 +23,8 @@ def suggest(job: RenderingJob, layout: SceneLayout, views: list[View]) -> Sugges
             "train.steps": (3000, ""),
             "train.batch_size": (4096, "rays, over all workers"),
         }
-    common |= {"data.val_frame_step": (max(1, frames // 4), ""), "model.name": ("neural_body", "")}
+    scored = frames // 7 if layout.format == "people_snapshot" else frames  # one camera holds out the last eighth
+    common |= {"data.val_frame_step": (max(1, scored // 4), ""), "model.name": ("neural_body", "")}
     if has_gpu:
         return common | {"train.epochs": (400, "of 500 steps")}
     return common | {
@@ -41,13 +42,18 @@ def suggest(job: RenderingJob, layout: SceneLayout, views: list[View]) -> Sugges
 
 def _for_splats(job: RenderingJob, layout: SceneLayout, has_gpu: bool) -> Suggestions:
     # As many micro-batches as the grid has, so that the same numbers of workers can train it.
-    views = max(4, job.run.worker_range[1])
+    views, is_rendered = max(4, job.run.worker_range[1]), layout.background == "white"
     recipe: Suggestions = {
         "model.name": ("splats", "or grid, or nerf"),
         "model.budget": (500_000 if has_gpu else 50_000, "the most Gaussians"),
-        "model.sh_degree": (3 if has_gpu else 2 if layout.background == "white" else 1, "of the spherical harmonics"),
+        "model.sh_degree": (3 if has_gpu else 2 if is_rendered else 1, "of the spherical harmonics"),
         "train.steps": (7500 if has_gpu else 1000, ""),
     }
-    if job.micro_batch_size == job.train.batch_size == 1:
+    if not is_rendered:
+        recipe["model.exposure"] = (True, "for a camera that sets its own exposure")
+        recipe["model.random_background"] = (True, "keeps dark surfaces from turning transparent")
+    if has_gpu:
+        recipe["optimizer.lr"] = (0.0003, "scales the rates of all groups; long runs want lower ones")
+    if job.train.batch_size == 1:
         recipe["train.batch_size"] = (views, "views, over all workers")
     return recipe

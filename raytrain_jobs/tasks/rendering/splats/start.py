@@ -21,17 +21,17 @@ _VIEWS_LOOKED_AT = 32
 _LEAST_POINTS = 10
 _MOST_DRAWN = 100_000
 _HULL_TRIES, _HULL_ROUNDS = 100_000, 4
-_DEPTHS = (0.4, 2.5)  # in units of the scene
+_NEAREST, _FARTHEST = 0.4, 2.5  # in units of the scene
 _WHERE = {
     "points": "at the 3D points of the data",
     "hull": "inside the hull of the images' silhouettes",
-    "random": "at random along the cameras' rays, as the data has neither 3D points nor silhouettes",
+    "random": "at random along the cameras' rays, for want of 3D points and silhouettes",
 }
 
 
 def choose_start(job: RenderingJob, layout: SceneLayout) -> str:
     choice, view = cast(Splats, job.model).start, layout.splits["train"][0]
-    if choice in ("auto", "points") and layout.points and len(layout.points().positions) >= _LEAST_POINTS:
+    if choice in ("auto", "points") and _has_points(layout, is_needed=choice == "points"):
         found = "points"
     elif choice in ("auto", "hull") and view.image.is_file() and _has_silhouette(view):
         found = "hull"
@@ -43,6 +43,16 @@ def choose_start(job: RenderingJob, layout: SceneLayout) -> str:
         lack = "no COLMAP points and no ply_file_path" if choice == "points" else "no transparent background"
         raise InputError(f"model.start is {choice}, but {job.data.root} has {lack}; set model.start=auto.")
     return found
+
+
+def _has_points(layout: SceneLayout, is_needed: bool) -> bool:
+    try:
+        return layout.points is not None and len(layout.points().positions) >= _LEAST_POINTS
+    except InputError as error:
+        if is_needed:
+            raise
+        assume(f"The splats cannot start at the data's points. {error}")
+        return False
 
 
 def _has_silhouette(view: View) -> bool:
@@ -93,22 +103,15 @@ def _balls(positions: np.ndarray, colours: np.ndarray, degree: int) -> Gaussians
     )
 
 
-def _pixels_of(points: np.ndarray, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
-    """Which points are in sight, and the numbers of their pixels."""
-    places = camera.project(points).round()
-    in_sight = np.flatnonzero(_is_inside(places, np.array([[0, 0], [camera.lens.width - 1, camera.lens.height - 1]])))
-    return in_sight, (places[in_sight] @ (1, camera.lens.width)).astype(np.int64)
-
-
 def _in_hull(pictures: list[Picture], box: np.ndarray, count: int) -> PointCloud:
     """Points that at least half of the cameras see, and none as background. Each round draws nearer to those found."""
     found = np.zeros((0, 3))
     for _ in range(_HULL_ROUNDS):
-        points = np.random.uniform(*box, (max(_HULL_TRIES, 4 * count), 3))
+        points = np.random.uniform(box[0], box[1], (max(_HULL_TRIES, 4 * count), 3))
         sightings = np.zeros(len(points))
         for picture in pictures:
             if len(points):
-                in_sight, pixels = _pixels_of(points, picture.camera)
+                in_sight, pixels = picture.camera.pixels_of(points)
                 sightings[in_sight] += 1
                 clear = in_sight[(cast(torch.Tensor, picture.alpha)[pixels] == 0).numpy()]
                 points, sightings = np.delete(points, clear, axis=0), np.delete(sightings, clear)
@@ -125,7 +128,7 @@ def _along_rays(pictures: list[Picture], unit: float, count: int) -> PointCloud:
     for picture in pictures:
         pixels = torch.from_numpy(np.random.choice(picture.scored.nonzero()[:, 0], -(-count // len(pictures))))
         origins, directions = (part.numpy() for part in picture.camera.rays(pixels))
-        depths = unit * np.exp(np.random.uniform(*np.log(_DEPTHS), (len(pixels), 1)))
+        depths = unit * np.exp(np.random.uniform(math.log(_NEAREST), math.log(_FARTHEST), (len(pixels), 1)))
         positions.append(origins + depths * directions)
         colours.append(picture.colours[pixels].numpy())
     return PointCloud(np.vstack(positions), np.vstack(colours))

@@ -12,7 +12,7 @@ from raytrain_jobs.engine.optimizers import learning_rate
 from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.engine.task import Batch, MovedRows, StepResult, Totals
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.tasks.rendering.cameras import face_forward
+from raytrain_jobs.tasks.rendering.cameras import face_forward, level_up
 from raytrain_jobs.tasks.rendering.config import Splats
 from raytrain_jobs.tasks.rendering.splats import mcmc, ssim
 from raytrain_jobs.tasks.rendering.splats.gaussians import Gaussians
@@ -20,6 +20,8 @@ from raytrain_jobs.tasks.rendering.splats.model import SplatScene, choose_raster
 from raytrain_jobs.tasks.rendering.splats.start import first_gaussians, scene_unit
 from raytrain_jobs.tasks.rendering.training import ViewTraining
 from raytrain_jobs.tasks.rendering.views import scaled_camera
+
+_NOISE_EVERY = 4  # at every step, it would take a fifth of the time
 
 
 class SplatTraining(ViewTraining):
@@ -42,7 +44,8 @@ class SplatTraining(ViewTraining):
             layout, cameras = self.data.layout, [scaled_camera(v, self.job.data) for v in self.data.records("train")]
             scene.set_unit(unit := scene_unit(cameras, layout))
             scene.replace(first_gaussians(self.job, layout, unit))
-            scene.rig.remember(cameras, unit if layout.depths and face_forward(cameras, layout.depths[0]) else None, [])
+            depth = unit if layout.depths and face_forward(cameras, layout.depths[0]) else None
+            scene.rig.remember(cameras, depth, [], level_up(cameras))
             if scene.exposures is not None:
                 scene.exposures = nn.Parameter(torch.zeros(len(cameras), 2, 3))
         return scene
@@ -66,10 +69,10 @@ class SplatTraining(ViewTraining):
     def adapt(self, model: SplatScene, step: int) -> MovedRows | None:
         config, total = self.config, self._plan.total_steps
         self._degree = None if config.init_from else min(config.sh_degree, step // min(1000, math.ceil(total / 10)))
-        if config.noise and step:
+        if config.noise and step % _NOISE_EVERY == 1:
             ratio = self.job.optimizer.group_lr.get("means", self.job.optimizer.lr) / self.job.optimizer.lr
             rate = learning_rate(self._plan, step) * ratio * self.job.rate_factors(step / total)["means"]
-            mcmc.jitter(model.gaussians, config.noise * rate)
+            mcmc.jitter(model.gaussians, config.noise * rate * math.sqrt(_NOISE_EVERY))
         every, end = config.densify_every or min(100, max(3, total // 60)), config.densify_until * total
         if step % every or not total / 60 < step < end:
             return None
@@ -98,15 +101,14 @@ class SplatTraining(ViewTraining):
             truth = truth + (1 - view["alpha"].view(size) / 255) * (behind - background)
         image = developed(model.draw(camera, self._degree), behind, model.exposure_of(view["meta"]["index"]))
         usable = None if view["usable"] is None else view["usable"].view(size)
-        losses, error = self._losses(model, image, truth, usable)
+        losses, error = self._losses(image, truth, usable)
         values = truth.new_full((), truth.numel()) if usable is None else 3 * usable.sum()
         return losses, {"ray_squares": error.square().sum().double(), "ray_values": values.double()}
 
-    def _losses(
-        self, model: SplatScene, image: Tensor, truth: Tensor, usable: Tensor | None
-    ) -> tuple[dict[str, Tensor], Tensor]:
+    def _losses(self, image: Tensor, truth: Tensor, usable: Tensor | None) -> tuple[dict[str, Tensor], Tensor]:
         """Also each pixel's error. Masked pixels count as right."""
-        image = image if usable is None else torch.where(usable, image, truth)
+        if usable is not None:  # both, as SSIM's window would else carry hidden colours out of the mask
+            image, truth = image * usable, truth * usable
         error = image - truth
         if self.own_loss:
             pair = (one.flatten(1).T if usable is None else one[:, usable].T for one in (image, truth))
@@ -129,7 +131,7 @@ class SplatTraining(ViewTraining):
         camera = batch["meta"]["camera"]
         maps, size = model.render_view(camera, None, model.exposure_near(camera)), (camera.lens.height, -1)
         image, truth = (colours.T.unflatten(1, size) for colours in (maps["rgb_map"], batch["colours"]))
-        losses = self._losses(model, image, truth, batch["scored"].view(size))[0]
+        losses = self._losses(image, truth, batch["scored"].view(size))[0]
         return StepResult(maps, losses.pop("loss"), losses)
 
     def tally(self, output: dict[str, Tensor], batch: Batch) -> Totals:
