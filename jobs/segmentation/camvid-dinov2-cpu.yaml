@@ -1,5 +1,5 @@
 # raytrain-jobs train jobs/segmentation/camvid-dinov2-cpu.yaml data.root=path/to/CamVid
-# CamVid (SegNet edition) on DINOv2-small, in about 11 CPU-minutes. Scores: docs/performance.md.
+# CamVid (SegNet edition) on DINOv2-small, in about 13 CPU-minutes. Scores: docs/performance.md.
 name: camvid-dinov2-cpu
 task: segmentation
 data:
@@ -10,7 +10,7 @@ model:
   backbone: facebook/dinov2-small
   head_channels: 64
   trainable_blocks: 4
-  scales: [1.25]  # enlarged as the crops are, so that a pedestrian fills more of a patch
+  scales: [1.25, 1.75]  # test-time augmentation, enlarged so that a pedestrian fills more of a patch
 loss: {dice: 1.0, class_weights: [1, 1, 3, 1, 1, 1, 2, 1.5, 1, 2, 2]}
 optimizer: {name: adamw, lr: 0.0015, group_lr: {body: 0.0001}}
 schedule: {name: poly, warmup: 20}
