@@ -97,7 +97,7 @@ TINY_JOBS = {
         "task": "rendering",
         "data": {"root": root},
         "model": {"name": "splats", "budget": 400, "sh_degree": 1},
-        "train": {"steps": 8, "batch_size": 4, "validate_every": 1000},
+        "train": {"steps": 8, "batch_size": 4, "micro_batch_size": 1, "validate_every": 1000},
     },
     **more_counting.JOBS,
     **more_segmentation.JOBS,

@@ -7,11 +7,11 @@ import pytest
 import raytrain_jobs
 from raytrain_jobs.runtime.faults import is_lost_machine
 from tests.engine.gloo import rank_main
-from tests.support import TINY_JOBS, assert_same_weights, before_step, history, status
+from tests.support import TINY_JOBS, assert_same_weights, before_step, history, slow, status
 from tests.toy import ToyTask
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [slow(2), 3])
 @pytest.mark.parametrize("name", TINY_JOBS)
 def test_exact_mode_gives_the_same_bits(train_on, tiny_job, name, count):
     alone = raytrain_jobs.train(tiny_job(name), "train.exact=true").run

@@ -191,6 +191,7 @@ def test_a_run_restarts_and_ends_on_a_ray_that_has_moved_all_its_private_parts(t
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_drill_exits_1_for_unseeded_random_numbers(toy_job, tmp_path, capsys):
     (tmp_path / "job.yaml").write_text(dump_yaml(toy_job))
     with pytest.raises(SystemExit, match="1"):

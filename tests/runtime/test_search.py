@@ -101,6 +101,7 @@ def test_optuna_draws_the_rates_that_the_optimiser_has(job, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_trials_of_two_workers_run_and_a_stopped_one_frees_them(job, tmp_path):
     job["tune"] = {"space": {"optimizer.lr": {"grid": [1e-7]}}}
     (tmp_path / "hold-trial-001-20").touch()  # it cannot end by itself
@@ -165,6 +166,7 @@ def test_a_search_queues_on_a_busy_cluster_and_its_trials_save_when_it_is_stoppe
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_trial_of_two_workers_that_gets_no_machines_has_not_failed(job, tmp_path):
     job["tune"] = {"space": {"optimizer.lr": {"grid": [0.01]}}}
     others = ray.util.placement_group([{"CPU": 2}])

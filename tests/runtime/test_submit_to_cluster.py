@@ -277,6 +277,7 @@ def test_trials_and_predictions_follow_the_placement_keys(cluster, toy_job, tmp_
 
 @pytest.mark.slow
 @needs_no_gpu
+@pytest.mark.long
 def test_the_doctor_checks_each_node_and_the_network_between_them(cluster, toy_job, tmp_path):
     toy_job["run"] |= {"workers": 2}
     result = raytrain_jobs.doctor(toy_job, address=cluster["jobs"])

@@ -49,7 +49,7 @@ def test_it_resumes_exactly_on_either_side_of_a_growth_step(tiny_job, name):
     assert resumed.metrics == unbroken.metrics
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
 @pytest.mark.parametrize("name", [name for name in TINY_JOBS if name != "splats"])  # which are always in float32
 def test_mixed_precision_starts_from_the_loss_of_float32(tiny_job, name, precision):
     def first_loss(precision):

@@ -81,6 +81,7 @@ def test_a_video_gives_its_sharp_frames_upright_with_their_poses_and_a_job_that_
     assert [path.name for path in out.parent.iterdir()] == ["room-scene"]
 
 
+@pytest.mark.slow
 def test_photographs_are_turned_and_posed_and_left_as_they_are(tmp_path):
     for number, pose in enumerate(POSES):
         exif = Image.Exif()

@@ -35,8 +35,8 @@ def test_real_colmap_points_project_onto_their_observations_in_both_forms(shared
         assert np.linalg.norm(errors, axis=1).mean() < 1.5
         assert abs(errors.mean(axis=0)).max() < 0.25
     binary, text = read_model(root / "sparse/0", ".bin"), read_model(root / "sparse_text/0", ".txt")
-    assert (binary[0], len(binary[1]), binary[2].shape) == (text[0], 20, (901, 3))
-    np.testing.assert_allclose(np.sort(binary[2], axis=0), np.sort(text[2], axis=0))
+    assert (binary[0], len(binary[1]), binary[2].positions.shape) == (text[0], 20, (901, 3))
+    np.testing.assert_allclose(*(np.sort(np.hstack(model[2]), axis=0) for model in (binary, text)))
 
 
 def test_real_llff_poses_agree_with_colmap_up_to_a_similarity(shared):
@@ -100,7 +100,7 @@ def test_any_colmap_model_is_read_back_and_a_damaged_one_is_read_or_refused(tmp_
         lenses, (shot,), points = read_model(tmp_path, suffix)
         centre = values[2:4] if name in ("PINHOLE", "OPENCV") else values[1:3]
         assert (lenses[7].fx, [lenses[7].cx + 0.5, lenses[7].cy + 0.5]) == (values[0], pytest.approx(centre))
-        assert (shot.name, shot.translation.tolist(), points.tolist()) == ("é a.jpg", shift, [point])
+        assert (shot.name, shot.translation.tolist(), points.positions.tolist()) == ("é a.jpg", shift, [point])
         np.testing.assert_allclose(shot.rotation, turn.as_matrix(), atol=1e-12)
     refused = 0
     for file in map(tmp_path.joinpath, files):

@@ -121,6 +121,7 @@ def test_a_mesh_and_an_orbit_come_from_splats_too(scene, tmp_path):
     assert 0.1 < (np.array(Image.open(orbit).convert("L")) < 220).mean() < 0.6
 
 
+@pytest.mark.slow
 def test_any_units_and_any_origin_learn_the_same_and_export_where_they_are(tiny_job, tiny_data, tmp_path):
     data, far = shutil.copytree(tiny_data("rendering"), tmp_path / "far"), np.array([4e9, -2e9, 3e8])
     for path in data.glob("*.json"):
@@ -139,6 +140,7 @@ def test_any_units_and_any_origin_learn_the_same_and_export_where_they_are(tiny_
         raytrain_jobs.export(moved.run, format="splats", out=tmp_path / "a.splat")
 
 
+@pytest.mark.slow
 def test_exposures_take_up_the_brightness_of_each_view(tiny_job, tiny_data, tmp_path):
     def dim(number, frame, pixels):
         gains[frame["file_path"]] = gain = (0.55, 1.0, 0.8)[number % 3]
@@ -167,6 +169,7 @@ def test_masked_pixels_teach_nothing(tiny_job, tiny_data, tmp_path):
     torch.testing.assert_close(trained("dark", 0), trained("red", 255), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_random_backgrounds_make_opaque_what_has_the_backgrounds_colour(tiny_job, tiny_data, tmp_path):
     root = changed_copy(tiny_data("rendering"), tmp_path / "white", lambda _, __, pixels: pixels[..., :3].fill(255))
     listed, alpha = json.loads((root / "transforms_train.json").read_text()), Image.open(root / "train/r_0.png")
@@ -235,6 +238,7 @@ def squares(job):
     return lambda colours, truth: (colours - truth)[:, :3].square().mean()
 
 
+@pytest.mark.slow
 def test_every_setting_changes_what_is_learned(tiny_job):
     def learned(number, *overrides):
         run = raytrain_jobs.train(tiny_job("splats"), "train.batch_size=1", f"name=run{number}", *overrides).run

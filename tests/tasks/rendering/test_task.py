@@ -84,6 +84,7 @@ def test_orbit_and_mesh_of_a_scene(scene, tmp_path):
         raytrain_jobs.export(scene.run, format="onnx", out=tmp_path / "a.onnx")
 
 
+@pytest.mark.slow
 def test_orbit_meshes_and_pictures_of_a_person(tiny_job, tmp_path):
     run = raytrain_jobs.train(tiny_job("body"), "train.steps=60", "data.boundary_band=0").run
     scored = raytrain_jobs.eval(run)
@@ -151,6 +152,7 @@ def test_a_focal_length_without_a_size_is_that_of_the_stored_images(tiny_job, ti
     np.testing.assert_allclose(*(np.array(Image.open(file), int) for file in files), atol=1)
 
 
+@pytest.mark.slow
 def test_an_orbit_replaces_only_an_orbit(scene, tmp_path):
     for _ in range(2):
         raytrain_jobs.predict(scene.run, out=tmp_path, orbit=True)
