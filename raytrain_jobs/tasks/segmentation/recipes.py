@@ -86,8 +86,9 @@ def choose_recipe(job: SegmentationJob, labels: LabelProfile, given: Collection[
     elif unfit := _against_vit(job, labels):
         why, recipe = f"{unfit}, so this is a U-Net", _unet(labels, has_gpu)
     else:
-        why = "The images are photographs and most classes are broad, so this is DINOv2 with a light head"
-        recipe = _vit(job, labels, has_gpu, backbone=_DINOV2)
+        # Not DINOv2 unasked: its keys would refuse overrides that such a job has always taken, such as a U-Net.
+        why, recipe = "The images are photographs and most classes are broad, so this is an FPN", {}
+        assume("DINOv2 may score higher on such images: give init model.architecture=conv.")
     size = f"{labels.image_count} images of about {labels.long_side} x {labels.short_side}"
     assume(
         f"{why} (model.architecture)." + f" It is sized for {size} on a {'GPU' if has_gpu else 'CPU'}." * bool(recipe)

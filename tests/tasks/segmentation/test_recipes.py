@@ -9,7 +9,7 @@ from raytrain_jobs.tasks import build_task
 from raytrain_jobs.tasks.segmentation import recipes
 from tests.support import save_image, save_tiff
 
-SIDE = 128
+SIDE, CONV = 128, "model.architecture=conv"
 
 
 def street():
@@ -43,15 +43,18 @@ def written(folder, mask, *overrides, bands=3):
     return flatten(values), " ".join(result.job.read_text().replace("#", "").split())
 
 
-def test_photographs_get_dinov2_and_only_hard_classes_get_their_crops_and_loss(tmp_path):
+def test_photographs_are_offered_dinov2_and_only_hard_classes_get_their_crops_and_loss(tmp_path):
     job, text = written(tmp_path / "plain", street())
-    assert (job["model.architecture"], job["model.backbone"]) == ("conv", "facebook/dinov2-small")
-    assert "most classes are broad" in text and "on a CPU" in text
+    assert (job["model.architecture"], job["model.backbone"]) == ("fpn", "resnet18")
+    assert "most classes are broad" in text and "give init model.architecture=conv" in text
     assert not job.keys() & {"loss.dice", "data.augment.rare_class_sampling", "data.augment.rotate90"}
+    for override in ("model.architecture=unet", "model.freeze_backbone=true"):  # as earlier releases' jobs did
+        build_task(read_job(tmp_path / "plain/job.yaml", [override]))
 
-    job, text = written(tmp_path / "pole", street_with_a_pole(), "data.classes=[sky, road, car, pole]")
-    assert (job["model.architecture"], job["loss.dice"], job["data.augment.rare_class_sampling"]) == ("conv", 1, 0.5)
-    assert "thin (pole) or rare (pole)" in text
+    job, text = written(tmp_path / "pole", street_with_a_pole(), "data.classes=[sky, road, car, pole]", CONV)
+    assert (job["model.backbone"], job["loss.dice"]) == ("facebook/dinov2-small", 1)
+    assert job["data.augment.rare_class_sampling"] == 0.5
+    assert "thin (pole) or rare (pole)" in text and "on a CPU" in text
 
 
 @pytest.mark.parametrize(
@@ -69,9 +72,12 @@ def test_what_does_not_suit_a_vit_gets_a_unet(tmp_path, mask, bands, reason, is_
 
 
 def test_a_gpu_gets_longer_training_and_with_many_images_the_whole_backbone(tmp_path, monkeypatch):
-    few = written(tmp_path / "few", street(), "run.gpu=true")[0]
+    few = written(tmp_path / "few", street(), "run.gpu=true", CONV)[0]
     monkeypatch.setattr(recipes, "_MANY_IMAGES", 2)
-    many, on_cpu = written(tmp_path / "many", street(), "run.gpu=true")[0], written(tmp_path / "cpu", street())[0]
+    many, on_cpu = (
+        written(tmp_path / "many", street(), "run.gpu=true", CONV)[0],
+        written(tmp_path / "cpu", street(), CONV)[0],
+    )
     assert [job.get("model.trainable_blocks") for job in (few, many, on_cpu)] == [4, None, 4]
     assert many["optimizer.layer_decay"] == 0.8
     assert few["train.steps"] > 5 * on_cpu["train.steps"]
@@ -97,7 +103,7 @@ def test_who_sets_a_released_key_of_the_model_gets_the_model_of_earlier_releases
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["schedule.unit=epoch", "train.micro_batch_size=4", "data.augment.method=resized_crop"],
+        [CONV, "schedule.unit=epoch", "train.micro_batch_size=4", "data.augment.method=resized_crop"],
         ["model.architecture=linear", "model.freeze_backbone=true"],
         ["model.backbone=test_vit", "model.pretrained=false"],
         ["model.backbone=facebook/dinov2-small", "model.trainable_blocks=1", "optimizer.name=adam"],
