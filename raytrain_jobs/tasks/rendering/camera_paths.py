@@ -47,7 +47,8 @@ def through(cameras: list[Camera], focus: np.ndarray, lens: Lens, count: int) ->
     turns = Slerp(stops, Rotation.from_matrix(rotations[order]))(times).as_matrix()
     blur = count / max(10, len(cameras))
     path, turns = (gaussian_filter1d(values, blur, axis=0, mode="nearest") for values in (path, turns))
-    turns = Rotation.from_matrix(turns).as_matrix()
+    left, _, right = np.linalg.svd(turns)
+    turns = left @ right  # the nearest rotations
     origins = path[:, :3] - path[:, 3:] * turns[:, 2]
     return [Camera(lens, turn, -turn @ origin) for turn, origin in zip(turns, origins, strict=True)]
 
