@@ -62,7 +62,7 @@ def _decoded(video: Path) -> Iterator[tuple[av.VideoFrame, int]]:
         av.open(content, options={"protocol_whitelist": "none"}, metadata_errors="replace") as file,
     ):
         stream = file.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.thread_type = "SLICE"  # threads that take a frame each can lose a decoding error
         for packet in file.demux(stream):
             try:
                 yield from ((frame, stream.frames) for frame in packet.decode())
