@@ -175,6 +175,7 @@ def test_init_and_check_account_for_every_file(tmp_path):
         "Passed over: 5 .exr files in depth/, notes.txt. To use others, see data.format, data.images, data.masks and "
         "data.labels.",
     ]
+    assert "so this is a U-Net" in said.pop()  # only init chooses a recipe
     assert said[-4:] == raytrain_jobs.check(tmp_path / "job.yaml", out=tmp_path / "a.png").assumptions[-4:] == account
 
 
