@@ -148,9 +148,9 @@ def test_exposures_take_up_the_brightness_of_each_view(tiny_job, tiny_data, tmp_
 
     gains = {}
     job = read_job(tiny_job("splats"), [f"data.root={changed_copy(tiny_data('rendering'), tmp_path / 'dim', dim)}"])
-    runs = [
-        raytrain_jobs.train(job, "train.steps=125", f"model.exposure={on}", f"name={on}").run for on in (False, True)
-    ]
+    # The default rate is for a slow drift over thousands of views.
+    variants = (["name=off"], ["name=on", "model.exposure=true", "optimizer.group_lr.exposures=0.005"])
+    runs = [raytrain_jobs.train(job, "train.steps=125", *overrides).run for overrides in variants]
     without, with_them = (history(run, "train", "l1")[-1][1] for run in runs)
     assert with_them < 0.85 * without
     learned = weights(runs[1])["exposures"].mean((1, 2))

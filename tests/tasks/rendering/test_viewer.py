@@ -77,7 +77,7 @@ def test_a_browser_shows_the_scene_and_its_cameras_and_follows_the_training(tiny
             psnr = raytrain_jobs.train(job).metrics["psnr"]
             expect(status).to_have_value(f"step 200, psnr {psnr:.4g}", timeout=60_000)
             assert {url.split("/")[2] for url in requests if url.startswith("http")} == {f"127.0.0.1:{port}"}
-            server.send_signal(signal.SIGINT)
+            server.send_signal(signal.SIGTERM)  # as Ctrl-C, which a shell has its background jobs ignore
             assert json.loads(server.communicate(timeout=60)[0])["step"] == 200
             assert server.returncode == 0
         finally:
