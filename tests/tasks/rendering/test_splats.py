@@ -305,3 +305,10 @@ def test_weights_whose_shapes_disagree_never_reach_the_kernels(scene, tmp_path, 
         )
     with pytest.raises(InputError, match="do not go together"):
         raytrain_jobs.load(tmp_path / "a.safetensors")
+
+
+@pytest.mark.parametrize("every", [6, 7])
+def test_an_interval_that_leaves_no_densification_is_said(tiny_job, capsys, every):
+    run = raytrain_jobs.train(tiny_job("splats"), f"model.densify_every={every}").run
+    is_said = "so there is none" in capsys.readouterr().err
+    assert is_said == (len(weights(run)["means"]) == 200) == (every == 7)

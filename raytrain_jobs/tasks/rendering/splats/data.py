@@ -1,10 +1,12 @@
 """The data of a splat job, where a training sample is a whole view."""
 
 import logging
+from typing import cast
 
 from raytrain_jobs.data.sample_cache import SampleCache
+from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.engine.task import Batch, Samples
-from raytrain_jobs.tasks.rendering.config import RenderingJob
+from raytrain_jobs.tasks.rendering.config import RenderingJob, Splats
 from raytrain_jobs.tasks.rendering.data import RenderingData
 from raytrain_jobs.tasks.rendering.pixels import load_picture
 from raytrain_jobs.tasks.rendering.splats.start import choose_start
@@ -22,6 +24,11 @@ class SplatData(RenderingData):
         if job.train.batch_size > _MOST_USUAL_BATCH:
             problem = f"train.batch_size is {job.train.batch_size}, which for splats counts whole views, of {views}"
             log.warning("%s. If it is meant in rays, start from `init` with model.name=grid.", problem)
+        config = cast(Splats, job.model)
+        end = config.densify_until * Plan(job, views, job.micro_batch_size).total_steps
+        if config.densify_every and config.densify_every >= end:  # not refused, since a drill shortens the run
+            problem = f"model.densify_every is {config.densify_every}, but densification ends at step {end:.0f}"
+            log.warning("%s, so there is none; lower it.", problem)
         return job.with_values({"model.start": choose_start(job, self.layout)})
 
     @property
