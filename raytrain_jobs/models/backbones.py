@@ -123,6 +123,32 @@ class Backbone(nn.Module):
         return resize(features, tuple(blocks(side, self.stride) for side in padded.shape[-2:]))[..., :rows, :columns]
 
 
+class Stages(nn.Module):
+    """[B, bands, H, W] to a `Backbone`'s feature maps at `stride` or coarser. H and W are multiples of `cell`."""
+
+    def __init__(
+        self, name: str, pretrained: bool, stride: int, dilate_to: int, stages: int | None = None, bands: int = 3
+    ) -> None:
+        super().__init__()
+        options, _ = _workable_options(name, dilate_to, stages)
+        with torch.device("meta"):
+            last: Any = timm.create_model(name, **options).feature_info
+        count = last.out_indices[0] % len(last) + 1
+        kept = [number for number in range(count) if last.reduction(number) >= stride]
+        if len({last.reduction(number) for number in kept}) < 2:
+            problem = f"model.pyramid is set, but {name} has no two resolutions of {stride} pixels or coarser"
+            raise InputError(f"{problem}; remove it, lower model.reduction, or use more model.stages of a CNN or Swin.")
+        with pretrained_options(name, pretrained) as source:
+            options = options | source | {"out_indices": kept}
+            self.features: Any = timm.create_model(name, pretrained=pretrained, in_chans=bands, **options)
+        self.channels: list[int] = self.features.feature_info.channels()
+        self.cell: int = self.features.feature_info.reduction()[-1]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        is_last_axis = getattr(self.features, "output_fmt", None) == "NHWC"
+        return [one.permute(0, 3, 1, 2) if is_last_axis else one for one in self.features(images)]
+
+
 class PlainViT(nn.Module):
     """[B, bands, H, W] to the patch tokens as a map, [B, channels, ceil(H / stride), ceil(W / stride)].
 

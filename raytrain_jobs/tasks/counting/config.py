@@ -40,6 +40,8 @@ class CountAugmentConfig(FactorySection):
     """A square this many times as large as the crop is cut out and resized to it."""
     overshoot: Probability = 0.0
     """Crops are drawn up to this share of their side beyond the image and moved back, so that edges are seen often."""
+    near_points: Probability = 0.0
+    """This share of the crops hold a randomly drawn point, so that more of the steps go to the crowded places."""
     flip: Probability = 0.5
     """Probability of a horizontal flip."""
     color_jitter: Probability = 0.1
@@ -111,6 +113,8 @@ class CountModelConfig(BackboneSection):
     """Use only this many of the backbone's stages or a ViT's blocks; by default all but a VGG's last pooling."""
     decoder: list[Count] | None = None
     """Widths of the 3 x 3 convolutions after the backbone; by default [256, 128] on a VGG, and else none."""
+    pyramid: Count | None = None
+    """Width of a feature pyramid (FPN), which adds the backbone's finer stages to its last for more exact points."""
     reduction: Literal[8, 16, 32] = 8
     """Side of a block, in pixels."""
     downscale: Literal[1, 2, 4] = 1
@@ -121,6 +125,8 @@ class CountModelConfig(BackboneSection):
     """Closed ranges of counts in a block, as [[0, 0], [1, 1], [2, null]]; by default from the training labels."""
     anchors: list[NonNegative] | Literal["average", "middle"] = "average"
     """The count that each bin stands for: its mean in the training labels, its midpoint, or a list."""
+    whole_counts: bool = False
+    """Round each image's count, and the constant that it is scored against. For images with few objects."""
     text_encoder: Text | None = None
     """The clip head's, from open_clip: `NAME:TAG` as in RN50-quickgelu:openai, `hf-hub:REPO` or `local-dir:DIR`."""
     text_width: Count | Auto = "auto"
@@ -154,7 +160,7 @@ class CountModelConfig(BackboneSection):
 
     @model_validator(mode="after")
     def _check_head(self) -> Self:
-        self.check_factory("stages", "prompt_tokens")
+        self.check_factory("stages", "prompt_tokens", "pyramid")
         is_vgg = self.backbone.startswith("vgg") and not self.factory
         self.stages = self.stages or (5 if is_vgg else None)
         self.decoder = ([256, 128] if is_vgg else []) if self.decoder is None else self.decoder
@@ -172,6 +178,8 @@ class CountModelConfig(BackboneSection):
 
     @model_validator(mode="after")
     def _check_prompts(self) -> Self:
+        if self.wants_plain_vit and self.head != "clip":
+            self.refuse_unused("pyramid", because="on a plain ViT, which has one resolution")
         if not self.prompt_tokens:
             self.refuse_unused("deep_prompts", because="without model.prompt_tokens")
         if self.head != "clip":
@@ -224,6 +232,8 @@ class CountingJob(ImageJob):
         "schedule": {"name": "cosine"},
         "train": {"epochs": 100, "batch_size": 8},
     }
+
+    inference_keys: ClassVar[tuple[str, ...]] = (*ImageJob.inference_keys, "model.whole_counts")
 
     data: CountDataConfig
     model: CountModelConfig = Field(default_factory=CountModelConfig)

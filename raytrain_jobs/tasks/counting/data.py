@@ -177,8 +177,12 @@ def augment(sample: Batch, config: CountAugmentConfig) -> Batch:
     height, width = image.shape[-2:]
     # Cutting the largest square out of a small image is the same as enlarging the image first.
     side = max(1, min(int(crop * random.uniform(*config.scale)), height, width))
-    reach = round(config.overshoot * side)
-    top, left = (min(max(random.randint(-reach, room + reach), 0), room) for room in (height - side, width - side))
+    reach, rooms = round(config.overshoot * side), (height - side, width - side)
+    if config.near_points and len(points) and random.random() < config.near_points:
+        corner = [int(place) - random.randrange(side) for place in random.choice(points.flip(1).tolist())]
+    else:
+        corner = [random.randint(-reach, room + reach) for room in rooms]
+    top, left = (min(max(place, 0), room) for place, room in zip(corner, rooms, strict=True))
     image = v2.functional.resized_crop(image, top, left, side, side, [crop, crop], v2.InterpolationMode.BICUBIC)
     points = points - torch.tensor([left, top])
     is_inside = ((points >= 0) & (points < side)).all(dim=1)

@@ -1,7 +1,7 @@
 """From images, [B, 3, H, W] in 0..255, to maps by block, [B, channels, ceil(H / r), ceil(W / r)]."""
 
 from abc import ABC, abstractmethod
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -124,19 +124,38 @@ class _OwnBackbone(nn.Module):
         return backbones.resize(self.features(images), tuple(side // self._reduction for side in images.shape[-2:]))
 
 
-def _build_body(job: CountingJob, pretrained: bool) -> _OwnBackbone | backbones.Backbone | backbones.PlainViT:
+class _Pyramid(nn.Module):
+    """Projects each of the backbone's stages, and adds them at the resolution of the first."""
+
+    def __init__(self, channels: list[int], width: int) -> None:
+        super().__init__()
+        self.laterals = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in channels)
+
+    def forward(self, stages: list[Tensor]) -> Tensor:
+        finest, *coarser = (lateral(stage) for lateral, stage in zip(self.laterals, stages, strict=True))
+        return sum((backbones.resize(stage, finest.shape[-2:]) for stage in coarser), finest).relu()
+
+
+def _build_body(job: CountingJob, pretrained: bool) -> Any:
     config, bands, stride = job.model, job.data.input_channels, job.model.reduction // job.model.downscale
     if config.factory:
         return _OwnBackbone(backbones.own_module(job), stride, bands)
-    body = backbones.build_backbone(config, pretrained, stride, max(_CELL, stride), config.stages, bands)
+    shape = stride, max(_CELL, stride), config.stages, bands
+    if config.pyramid:
+        body: nn.Module = backbones.Stages(config.backbone, pretrained, *shape)
+    else:
+        body = backbones.build_backbone(config, pretrained, *shape)
     if config.head == "clip" and "resnet" in config.backbone:
         undilate(body)
     return body
 
 
-def _build_decoder(config: CountModelConfig, width: int) -> tuple[nn.Sequential, int]:
+def _build_decoder(config: CountModelConfig, body: Any) -> tuple[nn.Sequential, int]:
     """With the width of its output."""
     decoder, layers = nn.Sequential(), [(outputs, 3) for outputs in config.decoder or []]
+    width = config.pyramid or body.channels
+    if config.pyramid:
+        decoder.append(_Pyramid(body.channels, width))
     if (layers[-1][0] if layers else width) > _WIDEST_FEATURES and config.head in ("classification", "zip"):
         layers.append((_WIDEST_FEATURES, 1))
     for outputs, kernel in layers:
@@ -160,7 +179,7 @@ class CountingModel(nn.Module):
         self.normalise = backbones.Normalise(None if config.factory or is_clip else config.backbone, bands)
         self.body = _build_body(job, pretrained)
         self.prompts = VisualPrompts(self.body, config) if config.prompt_tokens else None
-        self.head, width = _build_decoder(config, self.body.channels)
+        self.head, width = _build_decoder(config, self.body)
         outputs = job.data.density_maps * head.channels
         self.cls: TextLogits | nn.Conv2d
         if is_clip:
@@ -172,6 +191,8 @@ class CountingModel(nn.Module):
         # Released models keep their padding, and a plain ViT does its own.
         in_cells = (is_clip or config.downscale > 1) and not isinstance(self.body, backbones.PlainViT)
         self._multiple = max(_CELL * config.downscale, config.reduction) if in_cells else config.reduction
+        if config.pyramid:
+            self._multiple = self.body.cell * config.downscale
 
     def forward(self, images: Tensor) -> Tensor:
         rows, columns = (backbones.blocks(side, self._reduction) for side in images.shape[-2:])

@@ -33,11 +33,16 @@ class CountingPredictor(BandPredictor[CountingJob]):
 
     def _result(self, density: Tensor, size: tuple[int, ...]) -> dict[str, Any]:
         points = [find_points(one, self.job.model.reduction, size) for one in density.cpu()]
-        result = {"count": round(float(density.double().sum()), 3), "density": density[0], "points": torch.cat(points)}
+        counts = self._counts(density.double())
+        result = {"count": round(float(counts.sum()), 3), "density": density[0], "points": torch.cat(points)}
         if not self.job.data.by_category:
             return result
         categories = torch.repeat_interleave(torch.tensor([len(of) for of in points]))
-        return result | {"density": density, "counts": density.double().sum(dim=(1, 2)), "categories": categories}
+        return result | {"density": density, "counts": counts, "categories": categories}
+
+    def _counts(self, density: Tensor) -> Tensor:
+        sums = density.sum(dim=(-2, -1))
+        return sums.round() if self.job.model.whole_counts else sums
 
     def table_row(self, result: dict[str, Any]) -> dict[str, Any]:
         counts = zip(self.job.data.category_names, result.get("counts", ()), strict=True)
@@ -66,8 +71,8 @@ class CountingPredictor(BandPredictor[CountingJob]):
 
         def outputs(maps: Tensor) -> dict[str, Tensor]:
             if not names:
-                return {"count": maps[:, 0].sum(dim=(1, 2)), "density": maps[:, 0]}
-            counts = maps[:, : len(names)].sum(dim=(2, 3))
+                return {"count": self._counts(maps[:, 0]), "density": maps[:, 0]}
+            counts = self._counts(maps[:, : len(names)])
             return {"count": counts.sum(dim=1), "density": maps[:, : len(names)], "counts": counts}
 
         metadata = self.job.model.model_dump(include={"reduction", "bins", "anchors"})

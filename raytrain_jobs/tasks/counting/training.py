@@ -66,7 +66,10 @@ class CountingTraining(BackboneTraining[CountingJob]):
 
     def tally(self, output: Tensor, batch: Batch) -> Totals:
         predicted, labelled = (maps.double().sum(dim=(2, 3)).squeeze(1) for maps in (output, batch["blocks"]))
-        totals = scores.tally_counts(predicted, labelled, batch.get("guess"))
+        guess = batch.get("guess")
+        if self.job.model.whole_counts and guess is not None:
+            predicted, guess = predicted.round(), guess.round()
+        totals = scores.tally_counts(predicted, labelled, guess)
         # Only whole images have a guess. Training crops get no points either, for which a GPU would have to wait.
         if "guess" in batch:
             totals |= scores.tally_points(self._points(output, batch), batch["points"][0], self.job.data.match_radius)
