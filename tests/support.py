@@ -29,6 +29,7 @@ from raytrain_jobs.tasks.rendering import demo as rendering_demo
 from raytrain_jobs.tasks.segmentation import demo as segmentation_demo
 from tests.person import write_person, write_snapshot
 from tests.tasks.counting import tiny as more_counting
+from tests.tasks.custom import tiny as more_custom
 from tests.tasks.segmentation import tiny as more_segmentation
 
 REPOSITORY = Path(__file__).parent.parent
@@ -101,6 +102,7 @@ TINY_JOBS = {
     },
     **more_counting.JOBS,
     **more_segmentation.JOBS,
+    **more_custom.JOBS,
 }
 TASKS = ("counting", "rendering", "segmentation")
 
@@ -120,7 +122,7 @@ def _write_stacks(root):
 
 
 def write_tiny_data(name, root):
-    if own := (more_counting.DATA | more_segmentation.DATA).get(name):
+    if own := (more_counting.DATA | more_segmentation.DATA | more_custom.DATA).get(name):
         own(root)
     elif name == "segmentation":
         segmentation_demo.write_data(root, train_count=24, val_count=3)

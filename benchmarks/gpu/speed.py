@@ -93,7 +93,7 @@ def plain_loop(task: TaskParts, device: torch.device, meter: Meter) -> None:
     """The task's own model, loss, optimiser, precision and kernels. It never waits, logs, scores or saves."""
     train, model = task.job.train, task.training.build_model(first_start=True).to(device).train()
     precision = native_precision(device) if train.precision == "auto" else train.precision
-    optimizer = build_optimizer(task.job.optimizer, task.training.parameter_groups(model))
+    optimizer = build_optimizer(task.job, task.training.parameter_groups(model))
     scaler, dtype = torch.amp.GradScaler(enabled=precision == "fp16"), AUTOCAST_TYPES[precision]
     is_scene = getattr(task.job.model, "name", None) in ("grid", "nerf")
     batches = _rays_from_the_device(task, device) if is_scene else _from_a_loader(task, device)

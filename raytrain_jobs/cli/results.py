@@ -157,8 +157,19 @@ def _describe_tune(console: Console, result: "TuneResult") -> None:
     metric, best, trials = result.metric, result.best, result.trials
     rows = [{"trial": t["name"], "state": t["state"], "step": t["step"], metric: t["score"]} for t in trials]
     print_table(console, [row | trial["params"] for row, trial in zip(rows, trials, strict=True)])
-    gain = f"{metric} {number(best['score'])}, against {number(trials[0]['score'])} for the job as written"
+    gain = f"{metric} {number(best['score'])}"
+    if not result.takeovers:  # in which the job as written has changed too
+        gain += f", against {number(trials[0]['score'])} for the job as written"
     console.print(f"Best: {best['name']}, with {gain}: {named_numbers(best['params'])}", style="bold")
+    if result.takeovers:
+        console.print(f"It had these values at its end. Trials took another's weights {len(result.takeovers)} times.")
+        for change in best["changes"]:
+            console.print(f"  after step {change['step']}: {named_numbers(change['values'])}")
+    if result.verdict:
+        console.print(result.verdict["sentence"], style="bold")
+    if len(result.effects) > 1:
+        shares = ", ".join(f"{key} {share:.0%}" for key, share in result.effects.items())
+        console.print(f"Share of the differences between trials that each parameter explains: {shares}.")
     taken, planned = (sum(trial[key] for trial in trials) for key in ("step", "total_steps"))
     console.print(f"The trials took {taken:,} of their {planned:,} steps.")
     console.print(f"Search folder: {result.run}\nBest job: {result.best_job}")

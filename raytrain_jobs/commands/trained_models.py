@@ -24,6 +24,7 @@ from raytrain_jobs.console.text import printable
 from raytrain_jobs.data.paths import data_path
 from raytrain_jobs.engine.evaluation import Evaluator, load_groups, scoring_groups
 from raytrain_jobs.engine.kernels import tf32
+from raytrain_jobs.engine.own_metrics import own_metrics
 from raytrain_jobs.engine.sampling import restored_generators
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import local_device, torch_threads
@@ -178,7 +179,7 @@ def eval(
 
 
 def _score(stored: StoredModel, split: str, results: str, overrides: tuple[str, ...], console: Console) -> EvalResult:
-    task, model, evaluator = stored.task, stored.predictor().model, Evaluator()
+    task, model = stored.task, stored.predictor().model
     samples = task.data.scoring_samples(split)
     if changes := sorted(override for override in overrides if not override.startswith("run.")):
         results += f"-{zlib.crc32(repr(changes).encode()):08x}"  # other data must not replace the run's own scores
@@ -187,10 +188,14 @@ def _score(stored: StoredModel, split: str, results: str, overrides: tuple[str, 
     device, count = local_device(task.job.run.gpu), len(samples.names)
     pictured = range(count if task.training.pictures_every_scored_sample else 0)
     groups = load_groups(task, samples, scoring_groups(task, count, device), device, task.job.run.local_cpus)
+    own = own_metrics(task, device)
+    evaluator = Evaluator(keeps_metric_inputs=bool(own))
     with closing(groups):
         for index in counted(range(count), "Scoring", console):
             if index not in evaluator.scores:
                 evaluator.feed(task, model, next(groups), pictured)
+                if own:
+                    own.update(evaluator.take_metric_inputs(), samples.names)
             if index in evaluator.pictures:
                 write_picture(stored.run, staging, samples.names[index], evaluator.pictures.pop(index))
     for index, picture in evaluator.worst.items():
@@ -200,7 +205,7 @@ def _score(stored: StoredModel, split: str, results: str, overrides: tuple[str, 
     stored.run.write(f"{staging}/scores.csv", csv_bytes(rows))
     stored.run.delete(results)
     stored.run.move(staging, results)
-    summary = evaluator.summarise(task)
+    summary = evaluator.summarise(task, own)
     if summary.warning:
         log.warning("%s", summary.warning)
     return EvalResult(

@@ -203,7 +203,9 @@ def _run(
 
 def _result(task: TaskParts, run: RunFolder) -> TrainResult:
     status = read_status(run)
-    if status.stopped_early:
+    if status.stopped_by:
+        log.info("The callback %s has stopped it.", status.stopped_by)
+    elif status.stopped_early:
         patience, name = task.job.train.early_stopping, task.training.headline.name
         log.info("It stopped early, after %s validations without a better %s.", patience, name)
     return TrainResult(

@@ -9,27 +9,25 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from raytrain_jobs.config.optimization import OneCycle, OptimizerSection, ScheduleSection
 from raytrain_jobs.config.own_code import import_own
+from raytrain_jobs.config.search import TuneSection
 from raytrain_jobs.config.section import (
     Auto,
+    CodeName,
     Count,
     CountRange,
     Duration,
     Fraction,
-    NonNegative,
     Positive,
-    Range,
     Section,
     Text,
     Whole,
-    check_range,
     key_error,
 )
 
-_BelowOne = Annotated[float, Field(ge=0, lt=1)]
-_Values = Annotated[list[Any], Field(min_length=1)]
 _LABEL = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
 _OWN_KEY_OF_RESOURCE = {
     "cpu": "cpus",
@@ -39,175 +37,6 @@ _OWN_KEY_OF_RESOURCE = {
 }
 PLACEMENT_KEYS = ("gpu_share", "accelerator_type", "memory_mb", "resources", "label_selector", "placement_strategy")
 """Those under `run` that only Ray workers can follow."""
-
-
-class _Optimizer(Section):
-    lr: Positive = 0.001
-    """The learning rate, before the schedule."""
-    group_lr: dict[str, Positive] = Field(default_factory=dict)
-    """Rates of single parameter groups, by name. They follow the schedule in proportion."""
-    weight_decay: NonNegative = 0.0
-    """Applies to every parameter by default; decoupled in AdamW only."""
-    decay_norms_and_biases: bool = True
-    """Whether weight decay also applies to the parameters with a single axis, as those of norms and biases are."""
-    layer_decay: Fraction | None = None
-    """Layer-wise rate decay: each block of a backbone learns at this share of the next one's rate."""
-
-    @model_validator(mode="after")
-    def _check_decay(self) -> Self:
-        if not self.weight_decay:
-            self.refuse_unused("decay_norms_and_biases", because="while optimizer.weight_decay is 0")
-        return self
-
-
-class Sgd(_Optimizer):
-    name: Literal["sgd"]
-    momentum: _BelowOne = 0.9
-    """The share of the previous update that is kept."""
-    nesterov: bool = True
-    """Use Nesterov's form of momentum."""
-
-
-class Adam(_Optimizer):
-    name: Literal["adam", "adamw", "radam"]
-    betas: Annotated[list[_BelowOne], Field(min_length=2, max_length=2)] = Field(default=[0.9, 0.999])
-    """Decay of the first and second moments."""
-    eps: Positive = 1e-8
-    """Added to the denominator."""
-
-
-class _Schedule(Section):
-    unit: Literal["step", "epoch"] = "step"
-    """What the schedule's lengths count, and how often the rate changes."""
-    warmup: Whole = 0
-    """Length of the linear warm-up."""
-    warmup_lr: NonNegative = 0.0
-    """The rate at which the warm-up starts."""
-
-    @model_validator(mode="after")
-    def _check_warmup(self) -> Self:
-        if self.warmup == 0:
-            self.refuse_unused("warmup_lr", because="without schedule.warmup")
-        elif self.unit == "epoch" and not self.warmup_lr:
-            raise key_error("warmup_lr", "is 0, at which the whole first epoch would learn nothing; set a small rate")
-        return self
-
-
-class _ToFloor(_Schedule):
-    min_lr: NonNegative = 0.0
-    """The rate at the end of the decay."""
-
-
-class _ByFactor(_Schedule):
-    gamma: Positive = 0.1
-    """The factor of each decay."""
-
-
-class Constant(_Schedule):
-    name: Literal["constant"]
-
-
-class Poly(_ToFloor):
-    name: Literal["poly"]
-    power: Positive = 0.9
-    """The exponent of the share of the run that is left."""
-
-
-class Cosine(_ToFloor):
-    name: Literal["cosine"]
-
-
-class CosineRestarts(_ToFloor):
-    name: Literal["cosine_restarts"]
-    period: Count = 5
-    """Length of the first cycle."""
-    period_factor: Count = 2
-    """Each cycle is this many times as long as the one before."""
-
-
-class Step(_ByFactor):
-    name: Literal["step"]
-    every: Count = 5000
-    """Time between decays."""
-
-
-class MultiStep(_ByFactor):
-    name: Literal["multi_step"]
-    milestones: Annotated[list[Count], Field(min_length=1)]
-    """Times of the decays, from the start of the run."""
-
-
-class Exponential(_ByFactor):
-    name: Literal["exponential"]
-    every: Count | None = None
-    """The time over which the rate falls smoothly by `gamma`; by default the whole run."""
-
-
-OptimizerSection = Annotated[Sgd | Adam, Field(discriminator="name")]
-_Schedules = Constant | Poly | Cosine | CosineRestarts | Step | MultiStep | Exponential
-ScheduleSection = Annotated[_Schedules, Field(discriminator="name")]
-
-
-class Dimension(Section):
-    uniform: Annotated[list[float], AfterValidator(check_range)] | None = None
-    """[lowest, highest]"""
-    log_uniform: Range | None = None
-    """[lowest, highest], drawn evenly in the logarithm."""
-    integer: Annotated[list[int], AfterValidator(check_range)] | None = None
-    """[lowest, highest], both included."""
-    choice: _Values | None = None
-    """Values to draw from."""
-    grid: _Values | None = None
-    """Values that are each tried, in every combination with the other grids."""
-
-    @model_validator(mode="after")
-    def _check_kind(self) -> Self:
-        if len(self.model_dump(exclude_none=True)) != 1:
-            raise ValueError(f"exactly one of {', '.join(type(self).model_fields)}, as in {{choice: [1, 2]}}")
-        return self
-
-    @property
-    def kind(self) -> str:
-        return next(name for name in type(self).model_fields if getattr(self, name) is not None)
-
-    @property
-    def values(self) -> list[Any]:
-        return getattr(self, self.kind)
-
-
-class TuneSection(Section):
-    space: dict[str, Dimension] = Field(default_factory=dict)
-    """Dotted job keys, each with one of `uniform`, `log_uniform`, `integer`, `choice` and `grid`."""
-    trials: Count | None = None
-    """How many, with the job as written. By default one more than a grid has points, and at least 12 with draws."""
-    time_budget: Duration | None = None
-    """Stop the search after this long, over all its starts."""
-    concurrency: Count | None = None
-    """The most trials at once; by default as many as the cluster holds."""
-    metric: Text | None = None
-    """A validation metric; by default the task's headline."""
-    mode: Literal["min", "max"] | None = None
-    """Which end of the metric is better; by default the headline's."""
-    search: Literal["random", "optuna"] = "random"
-    """What proposes the values. Grids need `random`."""
-    scheduler: Literal["asha", "median"] | None = "asha"
-    """What stops poor trials early; none runs each to its end."""
-    grace: Count = 1
-    """The first validation at which a trial may be stopped."""
-    reduction_factor: Annotated[int, Field(ge=2)] = 3
-    """ASHA keeps one trial in this many, and looks again after this many times as many validations."""
-
-    @model_validator(mode="after")
-    def _check_search(self) -> Self:
-        if self.scheduler != "asha":
-            unused = ["reduction_factor"] + ([] if self.scheduler else ["grace"])
-            self.refuse_unused(*unused, because=f"when tune.scheduler is {self.scheduler or 'none'}")
-        for key, dimension in self.space.items():
-            if key.partition(".")[0] in ("name", "task", "run", "tune") or not all(key.split(".")):
-                raise key_error(f"space.{key}", "cannot be searched; name a key that changes what the job learns")
-            if dimension.grid and self.search == "optuna":
-                raise key_error(f"space.{key}", "is a grid, which Optuna does not take; use choice")
-        return self
 
 
 def is_passed_over(name: str) -> bool:
@@ -261,6 +90,20 @@ class FactorySection(Section):
             self.refuse_unused("options", because="without a factory")
 
 
+class OwnCallback(Section):
+    factory: CodeName
+    """`module:Class`"""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Its arguments."""
+
+
+class Change(Section):
+    step: Count
+    """The values hold once this many steps have been taken."""
+    values: dict[str, Any]
+    """By dotted key."""
+
+
 class TrainSection(Section):
     epochs: Count | None = None
     """Length of the run in epochs. Give this or `steps`."""
@@ -288,6 +131,18 @@ class TrainSection(Section):
     """Decay of an exponential moving average (EMA) of the weights, which is then what is validated and saved."""
     early_stopping: Count | None = None
     """Stop after this many validations in a row without a better headline score."""
+    sample_weights: Literal["balanced"] | CodeName | None = None
+    """Draw samples by weight, with replacement: `balanced` by class, or `module:function` from `(job, names)`."""
+    callbacks: list[CodeName | OwnCallback] = Field(default_factory=list)
+    """[Your own](training-logic.md#callbacks), each `module:Class` or `{factory: module:Class, options: {...}}`."""
+    changes: list[Change] = Field(default_factory=list)
+    """Values that [change mid-run](training-logic.md#changing-values-mid-run), each `{step: N, values: {...}}`."""
+
+    @model_validator(mode="after")
+    def _check_changes(self) -> Self:
+        if (steps := [change.step for change in self.changes]) != sorted(set(steps)):
+            raise key_error("changes", f"has the steps {steps}; list them in rising order, each once")
+        return self
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -392,6 +247,11 @@ class Job(Section):
     default_micro_batch_size: ClassVar[int] = 4
     inference_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that may change for `eval`, `predict` and `export`."""
+    changing_keys: ClassVar[tuple[str, ...]] = (
+        *("optimizer.", "schedule.", "loss.", "data.augment."),
+        *("train.clip_norm", "train.clip_value", "train.ema"),
+    )
+    """Keys, and sections, whose values may change during a run."""
 
     name: Text
     """The run folder's name; by default the job file's."""
@@ -436,9 +296,19 @@ class Job(Section):
             setattr(reduce(getattr, sections, changed), leaf, value)
         return changed
 
-    def call_factory(self, key: str) -> Any:
+    def why_fixed(self, key: str) -> str | None:
+        """Why this dotted key cannot change during a run, if it cannot."""
+        if key == "train.ema" and not self.train.ema:
+            return "the job starts without an average; set train.ema"
+        if key in ("optimizer.name", "schedule.name", "schedule.unit") or key.endswith(".factory"):
+            return "what has been learned so far depends on it"
+        if not key.startswith(self.changing_keys):
+            return f"only these can: {', '.join(one + '*' * one.endswith('.') for one in self.changing_keys)}"
+        return None
+
+    def call_factory(self, key: str, *arguments: object) -> Any:
         """What the user's function under this dotted key makes of the job."""
-        return import_own(key, attrgetter(key)(self), self.run.code)(self)
+        return import_own(key, attrgetter(key)(self), self.run.code)(self, *arguments)
 
     def synchronises_norm(self) -> bool:
         """Whether the model's forward pass itself talks to the other workers."""
@@ -458,8 +328,14 @@ class Job(Section):
             self.train.micro_batch_size = largest_divisor(self.train.batch_size, self.default_micro_batch_size)
         if re.search(r"^\.|[/\\\x00-\x1f]", self.name) or len(self.name.encode()) > 200:
             raise key_error("name", f"is {self.name!r}; use a short folder name with no slash and no leading dot")
-        if (floor := getattr(self.schedule, "min_lr", 0)) > self.optimizer.lr:
+        if (floor := getattr(self.schedule, "min_lr", 0)) > (self.optimizer.lr or math.inf):
             raise key_error("schedule.min_lr", f"is {floor}, above optimizer.lr ({self.optimizer.lr}); lower it")
+        if isinstance(self.schedule, OneCycle) and self.schedule.momentum and self.optimizer.name == "sgd":
+            self.optimizer.refuse_unused("momentum", because="with schedule.momentum", section="optimizer.")
+        for place, change in enumerate(self.train.changes):
+            for key in change.values:
+                if reason := self.why_fixed(key):
+                    raise key_error(f"train.changes[{place}]", f"has {key}, which cannot change during a run: {reason}")
         if not self.trains_backbone_blocks():
             because = "unless several blocks of a model.backbone are trained"
             self.optimizer.refuse_unused("layer_decay", because=because, section="optimizer.")

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from raytrain_jobs.config.job import Dimension, Job
+from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.own_code import find_own_code
+from raytrain_jobs.config.search import Dimension
 from raytrain_jobs.config.section import Section, alternatives, is_section
 from raytrain_jobs.config.text_files import MOST_BYTES, parse_yaml, read_text
 from raytrain_jobs.errors import InputError
@@ -38,6 +39,12 @@ _EXPECTED = {
     "list_type": "a list such as [a, b]",
     **dict.fromkeys(("dict_type", "model_type", "model_attributes_type"), "a section of keys"),
 }
+
+
+class KeysNotApplying(InputError):
+    """Some of a job's keys belong to another kind of their section, or have no effect beside its other values."""
+
+    keys: list[str]
 
 
 def read_job(source: JobSource, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -85,17 +92,51 @@ def set_value(values: dict[str, Any], key: str, value: Any) -> None:
 def check_job(job_type: type[JobT], values: Mapping[str, Any], base: Path | None = None) -> JobT:
     """The typed job, with paths made absolute against `base` (by default the working directory)."""
     filled = {"name": str(values.get("task")).rpartition(":")[2], "data": {}, **values}
+    for section in ("optimizer", "schedule"):
+        if isinstance(given := filled.get(section), dict) and "factory" in given:
+            filled[section] = {"name": "custom"} | given
     for section, defaults in job_type.defaults_for(values).items():
-        filled[section] = _with_defaults(values.get(section), defaults)
-    try:
-        job = job_type.model_validate(filled)
-    except ValidationError as error:
-        raise InputError(explain(error, job_type, filled)) from None
+        filled[section] = _with_defaults(filled.get(section), defaults)
+    job = _validated(job_type, filled)
+    for change in job.train.changes:
+        job_at(job, change.step)
     job.data.root = _absolute("data.root", job.data.root, base)
     job.run.storage = _absolute("run.storage", job.run.storage, base)
     if job.model.init_from:
         job.model.init_from = _absolute("model.init_from", job.model.init_from, base)
     return job
+
+
+def _validated(job_type: type[JobT], values: dict[str, Any]) -> JobT:
+    try:
+        return job_type.model_validate(values)
+    except ValidationError as error:
+        problem, known = explain(error, job_type, values), set(dotted_keys(job_type))
+        unused = [
+            key
+            for detail in error.errors()
+            if (key := _dotted_key(detail, values)) in known
+            and (detail["type"] == "extra_forbidden" or detail.get("ctx", {}).get("is_unused"))
+        ]
+    if not unused:
+        raise InputError(problem)
+    refusal = KeysNotApplying(problem)
+    refusal.keys = unused
+    raise refusal
+
+
+def job_at(job: JobT, step: int) -> JobT:
+    """With the `train.changes` that hold once `step` steps have been taken."""
+    if not (changes := [change for change in job.train.changes if change.step <= step]):
+        return job
+    values = job.model_dump()
+    for change in changes:
+        for key, value in change.values.items():
+            set_value(values, key, value)
+    try:
+        return _validated(type(job), values)
+    except InputError as error:
+        raise InputError(f"With train.changes, from step {changes[-1].step} on: {error}") from None
 
 
 def _with_defaults(given: Any, defaults: dict[str, Any]) -> Any:

@@ -2,9 +2,9 @@
 
 import os
 import pkgutil
+import re
 import sys
-from collections.abc import Mapping
-from itertools import product
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,26 @@ from raytrain_jobs.config.section import flatten
 from raytrain_jobs.errors import InputError
 
 CODE_KEYS = ("task", "model.factory", "loss.factory", "data.factory", "data.augment.factory")
+"""Those that loading trained weights can import."""
+_OF_TRAINING = ("optimizer.factory", "schedule.factory", "train.sample_weights", "tune.search", "tune.scheduler")
 
 
 def references(values: Mapping[str, Any]) -> dict[str, str]:
     """By key, with those among a search's choices."""
     flat = flatten(values)
-    found = {key: flat.get(key) for key in CODE_KEYS}
-    for key, kind in product(CODE_KEYS, ("choice", "grid")):
-        choices = flat.get(f"tune.space.{key}.{kind}")
-        for place, name in enumerate(choices if isinstance(choices, list) else []):
-            found[f"tune.space.{key}[{place}]"] = name
+    found = {key: flat.get(key) for key in CODE_KEYS + _OF_TRAINING}
+    for place, entry in _listed(flat.get("train.callbacks")):
+        found[f"train.callbacks[{place}]"] = entry.get("factory") if isinstance(entry, dict) else entry
+    for key, choices in flat.items():
+        if match := re.fullmatch(r"tune\.space\.(.+)\.(choice|grid)", key):
+            for place, choice in _listed(choices):
+                inner = references({match[1]: choice}).items()
+                found |= {f"tune.space.{match[1]}[{place}]{at.removeprefix(match[1])}": name for at, name in inner}
     return {key: name for key, name in found.items() if isinstance(name, str) and ":" in name}
+
+
+def _listed(value: object) -> Iterator[tuple[int, Any]]:
+    return enumerate(value if isinstance(value, list) else [])
 
 
 def find_own_code(values: Mapping[str, Any], folders: list[Path]) -> list[str] | None:

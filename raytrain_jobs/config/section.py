@@ -13,9 +13,9 @@ _SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?([smh])")
 
 
-def key_error(key: str, problem: str) -> PydanticCustomError:
+def key_error(key: str, problem: str, is_unused: bool = False) -> PydanticCustomError:
     """An error about `key` of the section being checked; `problem` follows the key's full name."""
-    return PydanticCustomError("key", "{problem}", {"key": key, "problem": problem})
+    return PydanticCustomError("key", "{problem}", {"key": key, "problem": problem, "is_unused": is_unused})
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
@@ -69,7 +69,8 @@ class Section(BaseModel):
         for key in keys:
             value = getattr(self, key)
             if value != type(self).model_fields[key].get_default(call_default_factory=True):
-                raise key_error(section + key, f"is {value!r}, but has no effect {because}; remove it")
+                shown = value.model_dump(exclude_defaults=True) if isinstance(value, Section) else value
+                raise key_error(section + key, f"is {shown!r}, but has no effect {because}; remove it", is_unused=True)
 
 
 def is_section(kind: object) -> bool:
@@ -94,12 +95,19 @@ def check_range(bounds: list[float]) -> list[float]:
     return bounds
 
 
+def _check_code_name(name: str) -> str:
+    if ":" not in name:
+        raise ValueError("a class of your own, as module:Class")
+    return name
+
+
 def _number_as_text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
 Auto = Literal["auto"]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_number_as_text)]
+CodeName = Annotated[str, AfterValidator(_check_code_name)]
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

@@ -9,6 +9,7 @@ from statistics import fmean, median_low
 from torch import Tensor, nn
 
 from raytrain_jobs.engine.evaluation import Validation
+from raytrain_jobs.engine.own_callbacks import Run
 from raytrain_jobs.engine.sampling import Plan
 from raytrain_jobs.engine.state import TrainState, portable
 from raytrain_jobs.engine.step import StepOutcome
@@ -18,7 +19,7 @@ from raytrain_jobs.errors import name_some
 from raytrain_jobs.events import Notice, Stepped, Validated
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import History
-from raytrain_jobs.storage.records import Scores, Start, State, Status, record_progress, record_start
+from raytrain_jobs.storage.records import Scores, State, Status, record_progress
 from raytrain_jobs.storage.weights import Weights, checked_best, read_details, weights_file, write_best, write_weights
 
 WINDOW_STEPS = 20
@@ -26,6 +27,9 @@ WINDOW_STEPS = 20
 
 class Callback:
     """The loop calls these on each worker that it is given to. The run logger and the drill are two."""
+
+    pauses_at: int | None = None
+    """A step after whose validation the run saves and stops."""
 
     def before_step(self, step: int, worker: Worker) -> None:
         """`step` steps have been taken."""
@@ -96,7 +100,6 @@ class RunLogger(Callback):
     def __init__(self, task: TaskParts, plan: Plan, state: TrainState, worker: Worker, run: RunFolder) -> None:
         self._task, self._plan, self._state, self._worker, self._run = task, plan, state, worker, run
         self.history = History(run, state.progress.step, "tensorboard" in task.job.run.trackers)
-        record_start(run, Start(step=state.progress.step, workers=worker.world_size))
         self._timings: deque[tuple[float, float]] = deque(maxlen=WINDOW_STEPS)
         self._began = (time.perf_counter(), state.progress.step)
         self.best = BestWeights(task, run, lambda text: worker.emit(Notice(text)))
@@ -127,7 +130,6 @@ class RunLogger(Callback):
         self.history.add(step, "val", summary.metrics)
         for name, picture in validation.previews.items():
             self.history.add_picture(step, "val", name, picture)
-        self.best.offer(self._state.scored_model, step, validation)
         self.history.flush()
         self.write_status("running")  # before the event, on which a search may end the run
         is_last = step == self._plan.total_steps or progress.stopped_early
@@ -135,6 +137,12 @@ class RunLogger(Callback):
         self._worker.emit(Validated(step, summary.metrics, summary.table, is_best, is_last))
         if summary.warning and is_last:
             self._worker.emit(Notice(summary.warning))
+
+    def add_own(self, run: Run) -> None:
+        """What the user's callbacks have logged."""
+        self.history.add(run.step, "callback", run.numbers)
+        for name, picture in run.pictures.items():
+            self.history.add_picture(run.step, "callback", name, picture)
 
     def write_last_weights(self) -> None:
         step, last = self._state.progress.step, self._state.progress.last
@@ -150,6 +158,7 @@ class RunLogger(Callback):
             step=progress.step,
             total_steps=self._plan.total_steps,
             stopped_early=progress.stopped_early,
+            stopped_by=progress.stopped_by,
             skipped_steps=progress.step - progress.updates,
             best=self.best.scores,
             last=progress.last,

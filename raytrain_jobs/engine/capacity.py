@@ -14,7 +14,7 @@ import torch
 
 from raytrain_jobs.engine.kernels import deterministic_kernels, training_kernels
 from raytrain_jobs.engine.loading import load_micro_batch, samples_that_fit
-from raytrain_jobs.engine.optimizers import learning_rate, optimized_parameters, optimizer_tensors
+from raytrain_jobs.engine.optimizers import optimized_parameters, optimizer_tensors
 from raytrain_jobs.engine.profiling import chrome_trace, profiler
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
 from raytrain_jobs.engine.state import TrainState
@@ -97,7 +97,7 @@ class _Trial:
         seed_generators(task.job.seed, Purpose.WEIGHTS, device=device)
         model = task.training.build_model(first_start=True).to(device)
         task.training.adapt(model, 0)
-        self.state = TrainState(task, model, device)
+        self.state = TrainState(task, self._plan, model, device)
         self.state.is_tally_checked = True  # that check copies the model
         if self.state.scaler.is_enabled():  # a step that overflows would not make the optimiser's state
             self.state.scaler.load_state_dict(self.state.scaler.state_dict() | {"scale": 1.0})
@@ -106,7 +106,8 @@ class _Trial:
     def step(self) -> float:
         """Returns its seconds."""
         started, batches = time.perf_counter(), (to_device(batch, self._device) for batch in self._batches)
-        self._stepper.take(batches, learning_rate(self._plan, 0), Signals())
+        self.state.apply_schedule()
+        self._stepper.take(batches, Signals())
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter() - started

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from raytrain_jobs.engine.kernels import tf32
 from raytrain_jobs.engine.loading import load_ahead, loader_processes, loading_threads
+from raytrain_jobs.engine.own_metrics import OwnMetrics, own_metrics
 from raytrain_jobs.engine.sampling import HostGenerators, Purpose, seed_generators, share
 from raytrain_jobs.engine.task import (
     Batch,
@@ -24,9 +25,10 @@ from raytrain_jobs.engine.task import (
     Summary,
     TaskParts,
     Totals,
+    UsesTorchmetrics,
     with_losses,
 )
-from raytrain_jobs.engine.transfers import to_device, to_host
+from raytrain_jobs.engine.transfers import to_cpu, to_device, to_host
 from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.storage.weights import tensor_checksum
@@ -103,6 +105,7 @@ def _load_sample(task: TaskParts, samples: Samples, index: int) -> Batch:
 class Evaluator:
     """Is fed samples, and then summarised. It keeps no tensor of a sample but the pictures asked for."""
 
+    keeps_metric_inputs: bool = False
     totals: Totals = field(default_factory=dict)
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     losses: dict[int, dict[str, float]] = field(default_factory=dict)
@@ -110,6 +113,8 @@ class Evaluator:
     worst: dict[int, Tensor | None] = field(default_factory=dict)
     """Pictures of the few samples with the worst scores."""
     checksums: dict[int, int] = field(default_factory=dict)
+    metric_inputs: dict[int, Any] = field(default_factory=dict)
+    """For a task's torchmetrics, until they are taken."""
 
     def feed(self, task: TaskParts, model: nn.Module, group: list[ScoringSample], pictured: Container[int]) -> None:
         """For one of the `scoring_groups`. The host waits once for its scores."""
@@ -129,6 +134,9 @@ class Evaluator:
                 self.scores[sample.index] = training.score_sample(totals)
                 self.losses[sample.index] = {name: float(value) for name, value in losses.items()}
                 self.totals = add_totals(self.totals, totals)
+            if self.keeps_metric_inputs and isinstance(training, UsesTorchmetrics):
+                for sample, result in zip(group, results, strict=True):
+                    self.metric_inputs[sample.index] = to_cpu(training.metric_inputs(result.output, sample.batch))
             self._draw(task, group, results, pictured)
 
     def _draw(
@@ -143,14 +151,21 @@ class Evaluator:
                     self.pictures[sample.index] = picture
         self.worst = {index: self.worst[index] for index in worst}
 
-    def merged(self, other: "Evaluator") -> "Evaluator":
-        by_sample = {name: rows | vars(other)[name] for name, rows in vars(self).items() if name != "totals"}
-        return Evaluator(add_totals(self.totals, other.totals), **by_sample)
+    def take_metric_inputs(self) -> dict[int, Any]:
+        taken, self.metric_inputs = self.metric_inputs, {}
+        return taken
 
-    def summarise(self, task: TaskParts) -> Summary:
-        summary, rows = task.training.summarise(self.totals), list(self.losses.values())
+    def merged(self, other: "Evaluator") -> "Evaluator":
+        by_sample: dict[str, Any] = {
+            name: rows | vars(other)[name] for name, rows in vars(self).items() if isinstance(rows, dict)
+        }
+        by_sample["totals"] = add_totals(self.totals, other.totals)
+        return Evaluator(**by_sample)
+
+    def summarise(self, task: TaskParts, own: OwnMetrics | None = None) -> Summary:
+        summary, rows = task.training.summarise(self.totals), [self.losses[index] for index in sorted(self.losses)]
         losses = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}
-        return replace(summary, metrics=with_losses(summary.metrics, losses))
+        return replace(summary, metrics=with_losses(summary.metrics | (own.compute() if own else {}), losses))
 
     def worst_of(self, task: TaskParts, indices: Iterable[int]) -> list[int]:
         headline = task.training.headline
@@ -174,23 +189,32 @@ def validate(task: TaskParts, model: nn.Module, worker: Worker) -> Validation | 
     """The same on every worker. None if told to stop."""
     samples = task.data.scoring_samples("val")
     previews = preview_indices(task.job.run.previews, samples.names)
-    evaluator = Evaluator()
+    own = own_metrics(task, worker.device)
+    evaluator = Evaluator(keeps_metric_inputs=bool(own))
     model.eval()
     groups = scoring_groups(task, len(samples.names), worker.device)
-    mine = [groups[number] for number in share(len(groups), worker.rank, worker.world_size)]
+    shared_out = share(len(groups), worker.rank, worker.world_size)
+    # Torchmetrics need the samples in order. In turns, only one sample from each worker is ever waiting.
+    mine = groups[worker.rank :: worker.world_size] if own else [groups[number] for number in shared_out]
     with closing(load_groups(task, samples, mine, worker.device, worker.cpus)) as loaded:
-        for group in mine:
-            if worker.should_stop():
+        for turn in range(math.ceil(len(groups) / worker.world_size)):
+            if not (stops := worker.should_stop()) and turn < len(mine):
+                worker.mark(f"validating {samples.names[mine[turn][0]]}")
+                evaluator.feed(task, model, next(loaded), previews)
+            if own:
+                by_worker = worker.gather(None if stops else evaluator.take_metric_inputs())
+                stops = None in by_worker
+                for inputs in filter(None, by_worker):
+                    own.update(inputs, samples.names)
+            if stops:
                 break
-            worker.mark(f"validating {samples.names[group[0]]}")
-            evaluator.feed(task, model, next(loaded), previews)
     whole = reduce(Evaluator.merged, worker.gather(evaluator))
     if len(whole.scores) < len(samples.names):
         return None
-    names, summary = samples.names, whole.summarise(task)
+    names, summary = samples.names, whole.summarise(task, own)
     if (headline := task.training.headline.name) not in summary.metrics:
         problem = f"The task's headline is {headline!r}, but its metrics are {', '.join(summary.metrics)}"
-        raise InputError(f"{problem}; return it from summarise.")
+        raise InputError(f"{problem}; name one of those, or add that metric.")
     return Validation(
         summary,
         [{"sample": name, **whole.scores[index]} for index, name in enumerate(names)],

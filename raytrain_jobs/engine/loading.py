@@ -50,10 +50,11 @@ def loading_threads(job: Job) -> AbstractContextManager[None]:
 class TrainingLoader:
     """A rank's micro-batches. All workers make theirs together."""
 
-    def __init__(self, task: TaskParts, worker: Worker) -> None:
-        self._task, self._worker, self._plan = task, worker, Plan.of(task)
+    def __init__(self, task: TaskParts, plan: Plan, worker: Worker) -> None:
+        self._task, self._worker, self._plan = task, worker, plan
         self.processes = loader_processes(task.job, worker.device, worker.cpus)
         self.samples = task.data.training_samples()
+        plan.indices(0, 0)  # which gets the sample weights, once for all loader processes
         if cache := self.samples.cache:
             cache.join(worker.gather(cache.address))
 

@@ -5,25 +5,30 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
+from raytrain_jobs.config.loading import job_at
 from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.callbacks import WINDOW_STEPS, Callback, RunLogger, is_same_score
 from raytrain_jobs.engine.evaluation import Validation, checksum, gather_totals, validate
 from raytrain_jobs.engine.kernels import deterministic_kernels, training_kernels
 from raytrain_jobs.engine.loading import TrainingLoader
-from raytrain_jobs.engine.optimizers import learning_rate, move_rows, set_rate_factors
+from raytrain_jobs.engine.optimizers import move_rows
+from raytrain_jobs.engine.own_callbacks import HOOKS, Run
 from raytrain_jobs.engine.profiling import TimeAccount, Tracer, steps_to_trace
-from raytrain_jobs.engine.run_setup import require_same_samples, settle_hardware, starting_state
+from raytrain_jobs.engine.run_setup import newest_snapshot, require_same_samples, settle_hardware, starting_state
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
+from raytrain_jobs.engine.schedules import monitored_score
+from raytrain_jobs.engine.state import Progress
 from raytrain_jobs.engine.step import Signals, Stepper, start_training_mode
 from raytrain_jobs.engine.task import Batch, MovedRows, TaskParts, with_losses
 from raytrain_jobs.engine.worker import Worker, torch_threads
 from raytrain_jobs.errors import RunError, name_some
 from raytrain_jobs.events import Notice, Saved, Started
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.records import Scores, State
-from raytrain_jobs.storage.weights import new_checkpoint_name, prune_checkpoints, write_checkpoint
+from raytrain_jobs.storage.records import Scores, Start, State, record_start
+from raytrain_jobs.storage.weights import Snapshot, new_checkpoint_name, prune_checkpoints, write_checkpoint
 
 MAX_FAULTS_IN_A_ROW = 10
 _PREEMPTION_POLL_SECONDS = 2.0
@@ -39,26 +44,42 @@ def train(task: TaskParts, worker: Worker, run: RunFolder, callbacks: Sequence[C
         stack.enter_context(torch_threads(threads))
         if task.job.train.exact:
             stack.enter_context(deterministic_kernels(lambda text: worker.emit(Notice(text))))
-        loop = _Loop(task, worker, run, callbacks)
-        if loop.logger:
-            stack.enter_context(closing(loop.logger.history))
-        if worker.rank == 0 and task.job.run.profile:
-            loop.callbacks.append(stack.enter_context(closing(loop.tracer())))
-        loop.run(stack.enter_context(closing(loop.loader.batches(loop.progress.step))))
+        hooks, snapshot, is_first = list(callbacks), newest_snapshot(worker, run), True
+        while True:  # at each of train.changes, all is built anew, just as when the run is continued there
+            loop, snapshot = _Loop(_with_changes(task, snapshot), worker, run, hooks, snapshot), None
+            if is_first and worker.rank == 0 and task.job.run.profile:
+                hooks.append(stack.enter_context(closing(loop.tracer())))
+            if (snapshot := loop.run(is_first)) is None:
+                return
+            del loop
+            is_first = False
+
+
+def _with_changes(task: TaskParts, snapshot: Snapshot | None) -> TaskParts:
+    job = job_at(task.job, Progress.model_validate(snapshot.values["progress"]).steps_done if snapshot else 0)
+    return task if job is task.job else task.rebuilt(job)
 
 
 class _Loop:
-    def __init__(self, task: TaskParts, worker: Worker, folder: RunFolder, callbacks: Sequence[Callback]) -> None:
-        self.task, self.job, self.worker, self.folder = task, task.job, worker, folder
+    """From a start or one of `train.changes`, to a stop or the next of them."""
+
+    def __init__(
+        self, task: TaskParts, worker: Worker, folder: RunFolder, hooks: Sequence[Callback], snapshot: Snapshot | None
+    ) -> None:
+        self.task, self.job, self.worker, self.folder, self.hooks = task, task.job, worker, folder, hooks
         self.plan = Plan.of(task)
-        self.state = starting_state(task, worker, folder)
+        self.state = starting_state(task, self.plan, worker, snapshot)
         self.progress = self.state.progress
-        self.stepper = Stepper(task, self.state, worker)
+        self.build_stepper()
         self.logger = RunLogger(task, self.plan, self.state, worker, folder) if worker.rank == 0 else None
-        self.loader = TrainingLoader(task, worker)
+        self.loader = TrainingLoader(task, self.plan, worker)
         self.time = TimeAccount(self.loader, worker, folder, is_resumed=self.progress.step > 0)
-        self.callbacks = [self.logger, self.time, *callbacks] if self.logger else [*callbacks]
+        self.next_change = next((one for one in self.job.train.changes if one.step > self.progress.steps_done), None)
         self.saved_at = self.asked_at = time.monotonic()
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return [self.logger, self.time, *self.hooks] if self.logger else [*self.hooks]
 
     def tracer(self) -> Tracer:
         choice, done, total = self.job.run.profile, self.progress.step, self.plan.total_steps
@@ -74,11 +95,41 @@ class _Loop:
     def finished(self) -> bool:
         return (self.took_last_step or self.progress.stopped_early) and not self.progress.validation_due
 
-    def run(self, batches: Iterator[Batch]) -> None:
-        worker, steps = self.worker, (self.progress.step, self.plan.total_steps)
-        worker.emit(Started(*steps, worker.world_size, worker.device.type, self.job.train.precision))
-        stopped = False
-        while not (self.finished or stopped):
+    @property
+    def is_paused(self) -> bool:
+        return any(hook.pauses_at and self.progress.steps_done >= hook.pauses_at for hook in self.hooks)
+
+    @property
+    def is_at_change(self) -> bool:
+        return self.next_change is not None and self.progress.steps_done == self.next_change.step
+
+    def run(self, is_first: bool) -> Snapshot | None:
+        """Returns the state, if the run is to go on with changed values."""
+        worker, step = self.worker, self.progress.step
+        with ExitStack() as stack:
+            if self.logger:
+                stack.enter_context(closing(self.logger.history))
+            if is_first:
+                if self.logger:
+                    record_start(self.folder, Start(step=step, workers=worker.world_size))
+                where = worker.world_size, worker.device.type, self.job.train.precision
+                worker.emit(Started(step, self.plan.total_steps, *where))
+            self.call_own("on_start", step)
+            self.follow_callbacks()
+            stopped = self.take_steps(stack.enter_context(closing(self.loader.batches(step))))
+            if self.logger:
+                self.time.warn_if_starved()
+            self.record("finished" if self.finished else "stopped" if stopped else "running")
+        if self.finished or stopped or not self.next_change:
+            return None
+        values = ", ".join(f"{key}={value}" for key, value in self.next_change.values.items())
+        worker.emit(Notice(f"After step {self.progress.step}: {values}."))
+        return self.state.snapshot(gather_totals(self.state.epoch_totals, worker))
+
+    def take_steps(self, batches: Iterator[Batch]) -> bool:
+        """Returns whether it was told to stop."""
+        worker, stopped = self.worker, self.is_paused
+        while not (self.finished or stopped or self.is_at_change):
             signals = Signals() if self.progress.validation_due else self.step(batches)
             preempted = signals.ask_about_preemption and worker.is_preempted()
             # A validation can outlast a grace period, so it is left for the next start.
@@ -86,40 +137,63 @@ class _Loop:
             if self.progress.validation_due and not (signals.stop or preempted):
                 with self.time.spent_on("validation"):
                     validated = self.validate()
-            stopped = signals.stop or (self.progress.validation_due and not preempted)
-            if signals.save or stopped or preempted or self.finished or (validated and not worker.manages_checkpoints):
+            stopped = signals.stop or (self.progress.validation_due and not preempted) or self.is_paused
+            # The next loop's clock starts anew, so without this frequent changes would leave no checkpoint.
+            ends = stopped or self.finished or self.is_at_change
+            if signals.save or ends or preempted or (validated and not worker.manages_checkpoints):
                 with self.time.spent_on("saving"):
                     self.save()
-        if self.logger:
-            self.time.warn_if_starved()
-        self.record("finished" if self.finished else "stopped")
+        return stopped
+
+    def build_stepper(self) -> None:
+        self.stepper = Stepper(self.task, self.state, self.worker)
+        self.was_trained = {parameter: parameter.requires_grad for parameter in self.state.model.parameters()}
 
     def adapt_model(self) -> None:
-        model, step = self.state.model, self.progress.step
-        self.worker.mark(f"preparing step {step + 1}")
-        before = {parameter: parameter.requires_grad for parameter in model.parameters()}
-        seed_generators(self.job.seed, Purpose.ADAPT, step, device=self.worker.device)
-        moved = self.task.training.adapt(model, step)
-        is_replaced = list(map(id, before)) != list(map(id, model.parameters()))
-        if is_replaced or any(parameter.requires_grad != was for parameter, was in before.items()):
+        self.worker.mark(f"preparing step {self.progress.step + 1}")
+        seed_generators(self.job.seed, Purpose.ADAPT, self.progress.step, device=self.worker.device)
+        self.follow_parameters(self.task.training.adapt(self.state.model, self.progress.step))
+
+    def follow_parameters(self, moved: MovedRows | None = None) -> None:
+        """Those that have been frozen, unfrozen or replaced."""
+        is_replaced = list(map(id, self.was_trained)) != list(map(id, self.state.model.parameters()))
+        if is_replaced or any(parameter.requires_grad != was for parameter, was in self.was_trained.items()):
             del self.stepper  # its DDP hooks must leave the parameters that stay
             if isinstance(moved, MovedRows):
                 move_rows(self.state.optimizer, moved)
             self.state.rebuild_optimizer()
             if is_replaced:
                 self.state.restart_average()
-            self.stepper = Stepper(self.task, self.state, self.worker)
+            self.build_stepper()
+
+    def call_own(self, hook: str, step: int, losses: dict[str, float] | None = None) -> None:
+        state, worker, last = self.state, self.worker, self.progress.last
+        if not state.callbacks.have(hook):
+            return
+        worker.mark(f"calling {hook} of train.callbacks at step {step}")
+        seed_generators(self.job.seed, Purpose.CALLBACK, step, HOOKS.index(hook), device=worker.device)
+        scores = dict(losses or {}), dict(last.metrics if last else {})
+        run = Run(self.job, state.model, state.optimizer, step, self.plan.total_steps, worker.rank == 0, *scores)
+        stoppers = worker.gather(state.callbacks.call(hook, run))  # one worker may know what the others do not
+        if hook != "on_end":
+            self.progress.stopped_by = self.progress.stopped_by or next(filter(None, stoppers), None)
+        if self.logger and (hook != "on_start" or step == 0):  # so that the history is an unbroken run's
+            self.logger.add_own(run)
+
+    def follow_callbacks(self) -> None:
+        if self.job.train.callbacks:
+            self.follow_parameters()
+            self.stepper.reset_modes()
 
     def step(self, batches: Iterator[Batch]) -> Signals:
         for callback in self.callbacks:
             callback.before_step(self.progress.step, self.worker)
         self.adapt_model()
         progress, started = self.progress, time.perf_counter()
-        lr = learning_rate(self.plan, progress.step)
-        set_rate_factors(self.state.optimizer, self.job.rate_factors(progress.step / self.plan.total_steps))
+        lr, signals = self.state.apply_schedule(), self.decide() if self.worker.rank == 0 else Signals()
         # Only here: validation is in full float32, and its images of many sizes would each be timed anew.
         with training_kernels(self.worker.device, self.job.train.exact):
-            outcome = self.stepper.take(batches, lr, self.decide() if self.worker.rank == 0 else Signals())
+            outcome = self.stepper.take(batches, signals, partial(self.call_own, "before_update", progress.step + 1))
         if outcome.applied:
             self.state.update_average()
             progress.updates += 1
@@ -130,14 +204,16 @@ class _Loop:
         elif outcome.faulty_micro_batches:
             self.count_fault(outcome.faulty_micro_batches)
         progress.step += 1
+        self.call_own("after_step", progress.step, outcome.losses)
+        self.follow_callbacks()
         ends_interval = progress.step % self.job.run.log_every == 0 or self.took_last_step
         means = progress.interval_losses.take() if ends_interval else None
         for callback in self.callbacks:
             callback.after_step(outcome, lr, time.perf_counter() - started, means)
         if progress.step % self.plan.steps_per_epoch == 0:
             self.end_epoch()
-        every = self.job.train.validate_every or self.plan.steps_per_epoch
-        progress.validation_due = progress.step % every == 0 or self.took_last_step
+        is_last = self.took_last_step or progress.stopped_by is not None
+        progress.validation_due = progress.step % self.plan.steps_between_validations == 0 or is_last
         return outcome.signals
 
     def decide(self) -> Signals:
@@ -181,7 +257,15 @@ class _Loop:
             progress.best_score, progress.validations_since_best = score, 0
         else:
             progress.validations_since_best += 1
-        progress.stopped_early = bool(patience and progress.validations_since_best >= patience)
+        if hasattr(self.job.schedule, "monitor"):
+            progress.monitored.append(monitored_score(self.plan, headline, summary.metrics))
+        if self.logger:  # before a callback can change the weights that were scored
+            self.logger.best.offer(self.state.scored_model, progress.step, result)
+        self.call_own("after_validation", progress.step)
+        progress.stopped_early = bool(progress.stopped_by or (patience and progress.validations_since_best >= patience))
+        if self.finished:
+            self.call_own("on_end", progress.step)
+        self.follow_callbacks()
         for callback in self.callbacks:
             callback.after_validation(result)
         return True
@@ -220,7 +304,7 @@ class _Loop:
             self.worker.report(self.reported_metrics(), name, Path(staging) if self.logger else None)
         self.saved_at = time.monotonic()
         self.record("running")
-        self.worker.emit(Saved(self.progress.step, self.progress.step - self.progress.validation_due))
+        self.worker.emit(Saved(self.progress.step, self.progress.steps_done))
         if self.logger and self.worker.manages_checkpoints and not self.progress.faults_in_a_row:
             prune_checkpoints(self.folder, self.job.run.keep_checkpoints)
 

@@ -1,24 +1,28 @@
-"""The optimiser, its state by parameter name, and the learning-rate schedule."""
+"""The optimiser, and the state of a built-in one by parameter name."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from raytrain_jobs.config import job as kinds
-from raytrain_jobs.engine.sampling import Plan
+from raytrain_jobs.config import optimization as kinds
+from raytrain_jobs.config.job import Job
+from raytrain_jobs.engine.own_optimizer import build_own_optimizer
 from raytrain_jobs.engine.task import MovedRows
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.models.blocks import ParametersByBlock
 
 
-def build_optimizer(config: kinds.OptimizerSection, groups: dict[str, Iterable[nn.Parameter]]) -> Optimizer:
+def build_optimizer(job: Job, groups: dict[str, Iterable[nn.Parameter]]) -> Optimizer:
+    """Each of its groups has its name under `group`, and its share of the scheduled rate under `lr_ratio`."""
+    config = job.optimizer
     by_rate = [part for name, group in groups.items() for part in _torch_groups(config, name, group) if part["params"]]
     if not by_rate:
         raise InputError("The model has no parameter to train; leave at least one with requires_grad.")
+    if isinstance(config, kinds.OwnOptimizer):
+        return build_own_optimizer(job, by_rate)
     if isinstance(config, kinds.Sgd):
         nesterov = config.nesterov and config.momentum > 0
         # Not fused: that kernel fails when only some parameters have momentum, as after a model has grown.
@@ -32,27 +36,19 @@ def build_optimizer(config: kinds.OptimizerSection, groups: dict[str, Iterable[n
 
 def _torch_groups(config: kinds.OptimizerSection, name: str, group: Iterable[nn.Parameter]) -> Iterator[dict[str, Any]]:
     """A named group is one, unless its blocks differ in their rate or its parameters in their weight decay."""
-    ratio = config.group_lr.get(name, config.lr) / config.lr
+    ratio = config.group_lr.get(name, config.lr) / config.lr if config.lr else 1.0
     blocks = group.blocks if isinstance(group, ParametersByBlock) else [list(group)]
     for later_blocks, block in zip(reversed(range(len(blocks))), blocks, strict=True):
         trained = [parameter for parameter in block if parameter.requires_grad]
-        rate = {"group": name, "lr_ratio": ratio * (config.layer_decay or 1) ** later_blocks}
+        share = ratio * (config.layer_decay or 1) ** later_blocks
+        settings: dict[str, Any] = {"group": name, "lr_ratio": share}
+        settings |= {"lr": config.lr * share} if config.lr else {}
+        settings |= {"weight_decay": config.weight_decay} if config.weight_decay else {}
         if config.decay_norms_and_biases:
-            yield rate | {"params": trained}
+            yield settings | {"params": trained}
         else:
-            yield rate | {"params": [parameter for parameter in trained if parameter.ndim > 1]}
-            yield rate | {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0}
-
-
-def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr * group["lr_ratio"] * group.get("rate_factor", 1.0)
-
-
-def set_rate_factors(optimizer: Optimizer, factors: Mapping[str, float]) -> None:
-    """See `Job.rate_factors`."""
-    for group in optimizer.param_groups:
-        group["rate_factor"] = factors.get(group["group"], 1.0)
+            yield settings | {"params": [one for one in trained if one.ndim > 1]}
+            yield settings | {"params": [one for one in trained if one.ndim <= 1], "weight_decay": 0.0}
 
 
 def move_rows(optimizer: Optimizer, moved: MovedRows) -> None:
@@ -74,7 +70,7 @@ def optimizer_tensors(optimizer: Optimizer, model: nn.Module) -> dict[str, Tenso
         f"{name}/{slot}": value
         for name, parameter in model.named_parameters()
         for slot, value in optimizer.state.get(parameter, {}).items()
-        if value is not None
+        if isinstance(value, Tensor)
     }
 
 
@@ -88,40 +84,3 @@ def load_optimizer_tensors(optimizer: Optimizer, model: nn.Module, tensors: dict
         else:  # fused kernels need the parameter's memory layout
             restored = torch.empty_like(parameter, requires_grad=False).copy_(value)
         optimizer.state[parameter][slot] = restored
-
-
-def learning_rate(plan: Plan, step: int) -> float:
-    """The rate of update `step`, counted from 0. It follows from the step alone, so there is no state to save."""
-    schedule = plan.job.schedule
-    unit = plan.steps_per_epoch if schedule.unit == "epoch" else 1
-    return scheduled_rate(schedule, plan.job.optimizer.lr, step // unit, math.ceil(plan.total_steps / unit))
-
-
-def scheduled_rate(schedule: kinds.ScheduleSection, lr: float, time: int, total: int) -> float:
-    if time < schedule.warmup:
-        target = scheduled_rate(schedule, lr, schedule.warmup, total)
-        return schedule.warmup_lr + (target - schedule.warmup_lr) * time / schedule.warmup
-    elapsed, span = time - schedule.warmup, max(1, total - schedule.warmup)
-    match schedule:
-        case kinds.Constant():
-            return lr
-        case kinds.Step():
-            return lr * schedule.gamma ** (time // schedule.every)
-        case kinds.MultiStep():
-            return lr * schedule.gamma ** sum(time >= milestone for milestone in schedule.milestones)
-        case kinds.Exponential():
-            return lr * schedule.gamma ** (elapsed / (schedule.every or span))
-        case kinds.Poly():
-            height = max(0.0, 1 - elapsed / span) ** schedule.power
-        case kinds.Cosine():
-            height = _half_cosine(min(1.0, elapsed / span))
-        case kinds.CosineRestarts():
-            period = schedule.period
-            while schedule.period_factor > 1 and elapsed >= period:
-                elapsed, period = elapsed - period, period * schedule.period_factor
-            height = _half_cosine(elapsed % period / period)
-    return schedule.min_lr + (lr - schedule.min_lr) * height
-
-
-def _half_cosine(position: float) -> float:
-    return (1 + math.cos(math.pi * position)) / 2

@@ -4,29 +4,37 @@ import logging
 import shlex
 from dataclasses import replace
 
+import numpy as np
+
 from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.optimization import TorchSchedule
+from raytrain_jobs.config.own_code import import_own, references
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.data.validation import checking, collecting
 from raytrain_jobs.engine.evaluation import preview_indices
-from raytrain_jobs.engine.optimizers import learning_rate
+from raytrain_jobs.engine.own_callbacks import OwnCallbacks
 from raytrain_jobs.engine.sampling import Plan, Purpose, check_worker_count, seed_generators
+from raytrain_jobs.engine.schedules import learning_rate
 from raytrain_jobs.engine.state import TrainState
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import Worker, describe_environment, native_precision
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.events import Notice
 from raytrain_jobs.models.transfer import start_from
 from raytrain_jobs.run_files import DAMAGED, JOB_FILE
 from raytrain_jobs.storage import stored
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import Status, read_status, record_environment, record_new_run, record_state
-from raytrain_jobs.storage.weights import newest_checkpoint, read_checkpoint, weights_source
+from raytrain_jobs.storage.weights import Snapshot, newest_checkpoint, read_checkpoint, weights_source
 
 log = logging.getLogger(__name__)
 
 
 def resolve_job(task: TaskParts) -> TaskParts:
     """The task with what its job leaves to the data, after all checks that need the data but no run folder."""
+    for key, name in references(task.job.model_dump(include={"optimizer", "schedule", "train"})).items():
+        import_own(key, name, task.job.run.code)
+    OwnCallbacks(task.job)
     with collecting() as found, checking(task.data.root):
         resolved = task.resolved()
     if found.faults:
@@ -43,6 +51,12 @@ def check_plan(task: TaskParts) -> None:
     warmup_steps = schedule.warmup * (plan.steps_per_epoch if schedule.unit == "epoch" else 1)
     if warmup_steps >= plan.total_steps:
         log.warning("schedule.warmup lasts %d steps, and the whole run %d.", warmup_steps, plan.total_steps)
+    if late := [change.step for change in task.job.train.changes if change.step >= plan.total_steps]:
+        log.warning("The run ends at step %d, before the train.changes of step %s.", plan.total_steps, name_some(late))
+    if plan.cumulative_weights is not None:
+        shares, names = np.diff(plan.cumulative_weights, prepend=0), task.data.training_samples().names
+        if never := [names[index] for index in np.flatnonzero(shares == 0).tolist()]:
+            log.warning("These training samples have the weight 0, and are never drawn: %s.", name_some(never))
 
 
 def open_run(task: TaskParts, run: RunFolder) -> TaskParts | None:
@@ -101,7 +115,7 @@ def _require_same_job(
 ) -> None:
     job, plan = task.job, Plan.of(task)
     before = stored.read_stored_job(run, type(job))
-    changes, other_samples = stored.job_changes(before, job), stored.sample_changes(run, samples)
+    changes, other_samples = stored.job_changes(before, job, status.step), stored.sample_changes(run, samples)
     if changes and not other_samples and all(change.split()[0] in task.keys_from_data for change in changes):
         raise _refusal_of_data(run, changes, relabelled)
     changes += other_samples
@@ -112,9 +126,12 @@ def _require_same_job(
     if changes:
         raise stored.refusal(run, changes)
     if plan.total_steps > old_plan.total_steps and not status.stopped_early:
-        old_rate, new_rate = learning_rate(old_plan, status.step), learning_rate(plan, status.step)
-        stretch = f" The schedule stretches: the rate at step {status.step} goes from {old_rate:.3g} to {new_rate:.3g}."
-        effect = stretch if old_rate != new_rate else ""
+        effect = ""
+        if isinstance(job.schedule, TorchSchedule):
+            effect = "" if job.schedule.name == "plateau" else " The schedule is made anew for that length."
+        elif (old := learning_rate(old_plan, status.step)) != (new := learning_rate(plan, status.step)):
+            rates = f"goes from {old:.3g} to {new:.3g}" if job.optimizer.lr else "changes"
+            effect = f" The schedule stretches: the rate at step {status.step} {rates}."
         log.warning("The run grows from %d to %d steps.%s", old_plan.total_steps, plan.total_steps, effect)
 
 
@@ -160,22 +177,27 @@ def _settle(task: TaskParts, worker: Worker, run: RunFolder, offers: set[str]) -
     return job.train.precision, pinned
 
 
-def starting_state(task: TaskParts, worker: Worker, run: RunFolder) -> TrainState:
-    """The same state on every rank: from the newest usable checkpoint, or else from rank 0's first weights."""
+def newest_snapshot(worker: Worker, run: RunFolder) -> Snapshot | None:
+    """Of the newest usable checkpoint."""
     checkpoint = worker.from_rank_zero(_pick_checkpoint(worker, run) if worker.rank == 0 else None)
+    worker.mark("reading the checkpoint")
+    return read_checkpoint(run, checkpoint) if checkpoint else None
+
+
+def starting_state(task: TaskParts, plan: Plan, worker: Worker, snapshot: Snapshot | None) -> TrainState:
+    """The same state on every rank: from the snapshot, or else from rank 0's first weights."""
     worker.mark("building the model")
     seed_generators(task.job.seed, Purpose.WEIGHTS)
-    model = task.training.build_model(first_start=checkpoint is None and worker.rank == 0)
-    if checkpoint is None and worker.rank == 0 and task.job.model.init_from:
+    model = task.training.build_model(first_start=snapshot is None and worker.rank == 0)
+    if snapshot is None and worker.rank == 0 and task.job.model.init_from:
         worker.emit(Notice(start_from(task.job, model, task.training.transferable)))
-    if checkpoint is None:
+    if snapshot is None:
         first_weights = worker.from_rank_zero(model.state_dict() if worker.rank == 0 else {})
         if worker.rank > 0:
             model.load_state_dict(first_weights)
-    state = TrainState(task, model, worker.device)
-    if checkpoint is not None:
-        worker.mark("reading the checkpoint")
-        state.restore(read_checkpoint(run, checkpoint), with_totals=worker.rank == 0)
+    state = TrainState(task, plan, model, worker.device)
+    if snapshot is not None:
+        state.restore(snapshot, with_totals=worker.rank == 0)
     return state
 
 

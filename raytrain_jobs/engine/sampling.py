@@ -6,16 +6,17 @@ All follow from the seed and a position in the run, never from a worker, so resu
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.engine.task import TaskParts
+from raytrain_jobs.engine.sample_weights import sample_weights
+from raytrain_jobs.engine.task import Samples, TaskParts
 from raytrain_jobs.errors import InputError
 
 
@@ -28,6 +29,10 @@ class Purpose(IntEnum):
     FORWARD = 3
     ADAPT = 4
     SCORING = 5
+    UPDATE = 6
+    SCHEDULE = 7
+    CALLBACK = 8
+    DATA = 9
 
 
 def derive_seed(seed: int, purpose: Purpose, *position: int) -> int:
@@ -72,6 +77,14 @@ def restored_generators(device: torch.device) -> Iterator[None]:
         before.restore()
 
 
+@contextmanager
+def same_draws(seed: int) -> Iterator[None]:
+    """For the user's code that every process runs for itself, and that may draw, as `random_split` does."""
+    with restored_generators(torch.device("cpu")):
+        seed_generators(seed, Purpose.DATA)
+        yield
+
+
 @dataclass(frozen=True)
 class Plan:
     """Which samples each micro-batch of each step has. It depends on the seed, and never on the workers."""
@@ -79,10 +92,19 @@ class Plan:
     job: Job
     sample_count: int
     samples_per_micro_batch: int
+    samples: Samples | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, task: TaskParts) -> "Plan":
-        return cls(task.job, len(task.data.training_samples().names), task.data.samples_per_micro_batch)
+        samples = task.data.training_samples()
+        return cls(task.job, len(samples.names), task.data.samples_per_micro_batch, samples)
+
+    @cached_property
+    def cumulative_weights(self) -> np.ndarray | None:
+        """Where samples are drawn by weight. It ends at 1."""
+        with same_draws(self.job.seed):
+            weights = sample_weights(self.job, self.samples) if self.samples else None
+        return None if weights is None else (sums := weights.cumsum()) / sums[-1]
 
     @property
     def samples_per_step(self) -> int:
@@ -96,8 +118,19 @@ class Plan:
     def total_steps(self) -> int:
         return self.job.train.steps or (self.job.train.epochs or 0) * self.steps_per_epoch
 
+    @property
+    def steps_between_validations(self) -> int:
+        return self.job.train.validate_every or self.steps_per_epoch
+
     def indices(self, step: int, micro_batch: int) -> list[int]:
-        """Each pass is shuffled and drops its incomplete batch. A set smaller than a batch repeats."""
+        """Each pass is shuffled and drops its incomplete batch. A set smaller than a batch repeats.
+
+        With weights, each sample is drawn for itself.
+        """
+        if self.cumulative_weights is not None:
+            random = np.random.RandomState(derive_seed(self.job.seed, Purpose.ORDER, step))
+            draws = random.random_sample(self.samples_per_step).reshape(self.job.micro_batches, -1)[micro_batch]
+            return self.cumulative_weights.searchsorted(draws, side="right").tolist()
         used_per_pass = self.sample_count // self.samples_per_step * self.samples_per_step or self.sample_count
         first = step * self.samples_per_step + micro_batch * self.samples_per_micro_batch
         places = (divmod(place, used_per_pass) for place in range(first, first + self.samples_per_micro_batch))

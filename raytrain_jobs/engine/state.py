@@ -2,13 +2,19 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from raytrain_jobs.engine.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
+from raytrain_jobs.engine.own_callbacks import OwnCallbacks
+from raytrain_jobs.engine.own_optimizer import changed_settings, group_settings, load_own_state, own_state
+from raytrain_jobs.engine.sampling import Plan, same_draws
+from raytrain_jobs.engine.schedules import Schedule
 from raytrain_jobs.engine.task import TaskParts, Totals
+from raytrain_jobs.storage.own_state import pack, unpack
 from raytrain_jobs.storage.records import Scores
 from raytrain_jobs.storage.weights import Snapshot
 
@@ -44,18 +50,30 @@ class Progress(BaseModel):
     """A checksum of the samples that `best_score` is from."""
     validations_since_best: int = 0
     stopped_early: bool = False
+    stopped_by: str | None = None
+    """The callback that has asked for it."""
+    monitored: list[float] = Field(default_factory=list)
+    """The score of each validation, for a schedule that looks for plateaus."""
+
+    @property
+    def steps_done(self) -> int:
+        """Without a step that has yet to be validated."""
+        return self.step - self.validation_due
 
 
 class TrainState:
-    """All that a checkpoint restores: model, EMA weights, optimiser, gradient scaler and progress."""
+    """All that a checkpoint restores: model, EMA weights, optimiser, gradient scaler, callbacks and progress."""
 
-    def __init__(self, task: TaskParts, model: nn.Module, device: torch.device) -> None:
-        self._task, self._device = task, device
+    def __init__(self, task: TaskParts, plan: Plan, model: nn.Module, device: torch.device) -> None:
+        self._task, self._plan, self._device = task, plan, device
+        self._has_own_optimizer = task.job.optimizer.name == "custom"
         self.model = model.to(device)
         self._infinite_as_built = {name for name, value in model.state_dict().items() if not value.isfinite().all()}
         """Such as an attention mask."""
         self.restart_average()
-        self.optimizer = build_optimizer(task.job.optimizer, task.training.parameter_groups(model))
+        self._build_optimizer()
+        with same_draws(task.job.seed):
+            self.callbacks = OwnCallbacks(task.job)
         self.scaler = torch.amp.GradScaler(device.type, enabled=task.job.train.precision == "fp16")
         self.progress = Progress()
         self.epoch_totals: Totals = {}
@@ -66,11 +84,32 @@ class TrainState:
     def scored_model(self) -> nn.Module:
         return self.model if self.average is None else self.average
 
+    def _build_optimizer(self) -> None:
+        training = self._task.training
+        with same_draws(self._task.job.seed):
+            self.optimizer = build_optimizer(self._task.job, training.parameter_groups(self.model))
+        self.schedule = Schedule(self._plan, self.optimizer, training.headline)
+        self._as_built = group_settings(self.optimizer)
+
     def rebuild_optimizer(self) -> None:
         """For the parameters that are trained now. Those that stayed keep their state."""
-        old_state = self.optimizer.state
-        self.optimizer = build_optimizer(self._task.job.optimizer, self._task.training.parameter_groups(self.model))
-        self.optimizer.state.update({p: old_state[p] for p in self.model.parameters() if p in old_state})
+        old, changed = self.optimizer, changed_settings(self.optimizer.param_groups, self._as_built)
+        self._build_optimizer()
+        self.optimizer.state.update({p: old.state[p] for p in self.model.parameters() if p in old.state})
+        if self._has_own_optimizer:
+            by_name = {group["group"]: settings for group, settings in zip(old.param_groups, changed, strict=True)}
+            for group in self.optimizer.param_groups:
+                group.update(copy.deepcopy(by_name.get(group["group"], {})))
+
+    def apply_schedule(self) -> float:
+        return self.schedule.apply(self.progress.step, self.progress.monitored)
+
+    def pack_own(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The state of the user's optimiser and callbacks."""
+        states, tensors = self.callbacks.states(), dict[str, Tensor]()
+        if self._has_own_optimizer:
+            states["optimizer.factory"] = own_state(self.optimizer, self._as_built)
+        return {key: pack(state, tensors, f"For {key}, state_dict()") for key, state in states.items()}, tensors
 
     def restart_average(self) -> None:
         self.average = copy.deepcopy(self.model).requires_grad_(False).eval() if self._task.job.train.ema else None
@@ -104,16 +143,18 @@ class TrainState:
         return [n for n in odd if n not in self._infinite_as_built or (n in trained and odd[n].isnan().any())]
 
     def snapshot(self, epoch_totals: Totals) -> Snapshot:
+        own_values, own_tensors = self.pack_own()
         parts = {
             "model": self.model.state_dict(),
             "average": {} if self.average is None else self.average.state_dict(),
-            "optimizer": optimizer_tensors(self.optimizer, self.model),
+            "optimizer": {} if self._has_own_optimizer else optimizer_tensors(self.optimizer, self.model),
+            "own": own_tensors,
             "totals": epoch_totals,
         }
         tensors = {f"{part}/{name}": value for part, named in parts.items() for name, value in named.items()}
         values = {"progress": self.progress.model_dump(), "scaler": self.scaler.state_dict()}
         frozen = [name for name, parameter in self.model.named_parameters() if not parameter.requires_grad]
-        return Snapshot(portable(tensors), values | {"frozen": frozen})
+        return Snapshot(portable(tensors), values | {"frozen": frozen, "own": own_values})
 
     def restore(self, snapshot: Snapshot, with_totals: bool) -> None:
         def part(prefix: str) -> dict[str, Tensor]:
@@ -128,6 +169,10 @@ class TrainState:
         self.rebuild_optimizer()
         self.restart_average()
         load_optimizer_tensors(self.optimizer, self.model, part("optimizer/"))
+        own = {key: unpack(packed, part("own/")) for key, packed in snapshot.values.get("own", {}).items()}
+        if self._has_own_optimizer:
+            load_own_state(self.optimizer, own["optimizer.factory"])
+        self.callbacks.load_states(own)
         if self.average is not None:
             self.average.load_state_dict(part("average/"))
         self.scaler.load_state_dict(snapshot.values["scaler"])

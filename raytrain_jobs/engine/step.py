@@ -1,7 +1,8 @@
 """One update: gradient accumulation over micro-batches, one gradient sync, one small all-reduce and one host sync."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,13 +15,14 @@ from raytrain_jobs.engine.evaluation import add_totals, require_sums
 from raytrain_jobs.engine.gradient_sync import DdpSync, OrderedSync
 from raytrain_jobs.engine.kernels import determinism, lacks_determinism
 from raytrain_jobs.engine.loading import loader_processes, uses_streams
-from raytrain_jobs.engine.optimizers import optimized_parameters, set_learning_rate
+from raytrain_jobs.engine.optimizers import optimized_parameters
 from raytrain_jobs.engine.sampling import Purpose, seed_generators, share
 from raytrain_jobs.engine.state import TrainState
 from raytrain_jobs.engine.task import Batch, StepResult, TaskParts, Totals
 from raytrain_jobs.engine.timing import Stopwatch
 from raytrain_jobs.engine.transfers import constant
 from raytrain_jobs.engine.worker import AUTOCAST_TYPES, Worker
+from raytrain_jobs.errors import InputError
 
 
 def start_training_mode(model: nn.Module) -> None:
@@ -99,6 +101,8 @@ class _Objective(nn.Module):
     def forward(self, batches: Iterator[Batch]) -> Tensor:
         # In an iterator, since DDP would copy the batch's containers and move `meta` to the device.
         self.result = self.task.training.step(self.model, next(batches))
+        if not isinstance(self.result, StepResult) or self.result.loss is None:
+            raise InputError("The task's step gives no loss; return StepResult(output, loss).")
         loss = self.result.loss if self.result.reg_loss is None else self.result.loss + self.result.reg_loss
         # A micro-batch that used no parameter must still join the gradient sync.
         return loss if loss.requires_grad else loss + 0 * self.anchor[0].sum()
@@ -120,8 +124,18 @@ class Stepper:
         on_device = uses_streams(worker.device, loader_processes(self._job, worker.device, worker.cpus))
         self._data_watch, self._sync_watch = Stopwatch("data", on_device), Stopwatch("gradient sync", on_device)
 
-    def take(self, batches: Iterator[Batch], lr: float, signals: Signals) -> StepOutcome:
-        """`batches` are on the device."""
+    def reset_modes(self) -> None:
+        """After the user's code has had the model. A checkpoint does not hold the modes that it may have set."""
+        start_training_mode(self._state.model)
+        self._statistics = RunningStatistics(self._state.model, self._worker.device)
+
+    def take(
+        self,
+        batches: Iterator[Batch],
+        signals: Signals,
+        before_update: Callable[[dict[str, float]], None] = lambda losses: None,
+    ) -> StepOutcome:
+        """`batches` are on the device, and the optimiser has this step's rates."""
         state, count = self._state, self._job.micro_batches
         totals: Totals = {}
         for number in self._mine:
@@ -147,7 +161,11 @@ class Stepper:
 
         applied = not faulty and math.isfinite(gradient_norm)
         if applied:
-            self._update(lr, norm)
+            self._clip(norm)
+            before_update(losses)
+            if self._job.optimizer.name == "custom":  # it may draw, and must draw the same on every worker
+                seed_generators(self._job.seed, Purpose.UPDATE, state.progress.step, device=self._worker.device)
+            state.optimizer.step()  # not through the scaler, which would ask the device again whether all is finite
             self._statistics.commit(summed[head:] / count)
             state.epoch_totals = add_totals(state.epoch_totals, totals)
         elif not faulty and state.scaler.get_scale() <= 1:  # no scaler, or none that could be to blame
@@ -156,6 +174,7 @@ class Stepper:
         state.optimizer.zero_grad()
         if applied and not state.is_tally_checked:
             require_sums(self._task, state.model, tallied)
+            state.pack_own()  # a state that cannot be saved is refused now, and not at the first checkpoint
             state.is_tally_checked = True
         agreed = Signals(*map(bool, read[len(names) : -count]))
         seconds = self._data_watch.take(), self._sync_watch.take()
@@ -163,7 +182,7 @@ class Stepper:
 
     def _strictly(self, batch: Batch, number: int) -> StepResult:
         """Attention takes its deterministic kernels only where torch may raise for an operation that has none."""
-        entries = dict(batch)
+        untouched = copy.copy(batch)
         try:
             with determinism(warn_only=False):
                 return self._forward_and_backward(batch, number)
@@ -174,8 +193,10 @@ class Stepper:
         self._is_strict = False
         self._state.optimizer.zero_grad()
         self._statistics.take()
-        batch.update(entries)
-        return self._forward_and_backward(batch, number)
+        if isinstance(batch, dict):  # `tally` gets this very dict, with what the step adds to it
+            batch.update(untouched)
+            return self._forward_and_backward(batch, number)
+        return self._forward_and_backward(untouched, number)
 
     def _forward_and_backward(self, batch: Batch, number: int) -> StepResult:
         device, step = self._worker.device, self._state.progress.step
@@ -202,11 +223,9 @@ class Stepper:
         faults[number] = ~(losses.isfinite().all() & statistics.isfinite().all())
         return torch.cat([losses, constant(signals, losses), faults, statistics])
 
-    def _update(self, lr: float, norm: Tensor) -> None:
-        state, train = self._state, self._job.train
+    def _clip(self, norm: Tensor) -> None:
+        train = self._job.train
         if train.clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters, train.clip_norm, norm)
         if train.clip_value:
             nn.utils.clip_grad_value_(self._parameters, train.clip_value)
-        set_learning_rate(state.optimizer, lr)
-        state.optimizer.step()  # not through the scaler, which would ask the device again whether all is finite

@@ -22,7 +22,7 @@ from raytrain_jobs.errors import InputError
 
 T = TypeVar("T")
 Batch = dict[str, Any]
-"""Tensors, and lists or dicts of them, go to the device; whatever is under `meta` stays put."""
+"""Tensors, and lists or dicts of them, go to the device, but for what is under `meta`. A user's may be a tuple."""
 Totals = dict[str, Tensor]
 """Sums and counts, which add up across samples and workers."""
 
@@ -69,6 +69,10 @@ class Samples:
     cache: SampleCache | None = field(default=None, kw_only=True)
     """The one that `load` reads through, for the workers of a node to share."""
     on_device: DeviceSamples | None = field(default=None, kw_only=True)
+    weights: Sequence[float] | None = field(default=None, kw_only=True)
+    """For training: samples are drawn in proportion to these, with replacement, as by a WeightedRandomSampler."""
+    classes: Callable[[], Iterable[Any] | None] | None = field(default=None, kw_only=True)
+    """For `train.sample_weights: balanced`: a function that gives the class of each sample, or a list of them."""
 
 
 @dataclass
@@ -76,7 +80,8 @@ class StepResult:
     """What a forward pass gives: any `output` for `tally` and `preview`, and the scalar loss."""
 
     output: Any
-    loss: Tensor
+    loss: Tensor | None
+    """Only `evaluate` may give None, as a detector must that computes its loss in training mode alone."""
     loss_stats: dict[str, Tensor] = field(default_factory=dict)
     """Named scalars to log. The names are the same for every training batch."""
     image_stats: dict[str, Tensor] = field(default_factory=dict)
@@ -85,7 +90,7 @@ class StepResult:
     """Added to `loss` for the gradient, and logged apart."""
 
     def named_losses(self) -> dict[str, Tensor]:
-        own = {"loss": self.loss} if self.reg_loss is None else {"loss": self.loss, "reg_loss": self.reg_loss}
+        own = {name: part for name, part in (("loss", self.loss), ("reg_loss", self.reg_loss)) if part is not None}
         return with_losses(own, {name: part for name, part in self.loss_stats.items() if part is not own.get(name)})
 
 
@@ -274,6 +279,26 @@ class ScoresInBatches(ABC):
         """What `evaluate` gives for each of these batches of one sample, up to rounding."""
 
 
+class UsesTorchmetrics(ABC):
+    """For a task whose validation is scored by torchmetrics. List it before `Task` among the base classes."""
+
+    @abstractmethod
+    def build_metrics(self) -> Mapping[str, Any]:
+        """New metrics, by name. One that computes a dict gives that dict's names."""
+
+    def metric_inputs(self, output: Any, batch: Any) -> tuple[Any, ...]:
+        """The arguments of each metric's `update`, for one scoring sample."""
+        if isinstance(batch, Mapping):
+            raise InputError("The task's batches are dicts; add metric_inputs(output, batch), to pick the target.")
+        return output, batch[-1]
+
+    def tally(self, output: Any, batch: Any) -> Totals:
+        return {}
+
+    def summarise(self, totals: Totals) -> Summary:
+        return Summary({})
+
+
 @dataclass(frozen=True)
 class TaskParts:
     """A job with its task's data and training: all that the loop needs."""
@@ -299,6 +324,11 @@ class TaskParts:
     def with_values(self, values: Mapping[str, Any]) -> Self:
         """New parts, with these dotted keys changed. None of them may bear on which files are read."""
         return self._with_job(self.job.with_values(values))
+
+    def rebuilt(self, job: Job) -> Self:
+        """New parts for another resolved job. Unlike `with_values`, they share nothing with these."""
+        data = type(self.data)(job)
+        return replace(self, job=job, data=data, training=type(self.training)(job, data))
 
     def with_precision(self, precision: str) -> Self:
         return self._with_job(self.job.with_values({"train.precision": precision}))

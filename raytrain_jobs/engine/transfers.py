@@ -16,13 +16,19 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: item if key == "meta" else _map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_tensors(function, item) for item in value]
+        items = [_map_tensors(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else items  # as DataLoader does
     return value
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Tensors, and lists or dicts of them, except what is under `meta`. The host does not wait."""
     return _map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
+
+
+def to_cpu(value: Any) -> Any:
+    """The same the other way, and it waits."""
+    return _map_tensors(lambda tensor: tensor.detach().cpu(), value)
 
 
 def constant(values: Any, like: Tensor) -> Tensor:

@@ -140,9 +140,10 @@ class Stages(nn.Module):
             raise InputError(f"{problem}; remove it, lower model.reduction, or use more model.stages of a CNN or Swin.")
         with pretrained_options(name, pretrained) as source:
             options = options | source | {"out_indices": kept}
-            self.features: Any = timm.create_model(name, pretrained=pretrained, in_chans=bands, **options)
-        self.channels: list[int] = self.features.feature_info.channels()
-        self.cell: int = self.features.feature_info.reduction()[-1]
+            features: Any = timm.create_model(name, pretrained=pretrained, in_chans=bands, **options)
+        self.features = features
+        self.channels: list[int] = features.feature_info.channels()
+        self.cell: int = features.feature_info.reduction()[-1]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         is_last_axis = getattr(self.features, "output_fmt", None) == "NHWC"

@@ -86,11 +86,18 @@ _OF_STATES = {"finished": COLOURS[0], "stopped": COLOURS[1]}
 
 
 def search_charts(search: Search, job: dict[str, Any]) -> list[Markup]:
-    """The trials' curves, and then their scores against each parameter."""
+    """The trials' curves, and then their scores against each parameter, or after PBT each parameter's course."""
     curves = [Series(trial.curve, colour, trial.name) for trial, colour in zip(search.trials, cycle(COLOURS))]
-    scored = [(trial, score) for trial in search.trials if (score := search.score(trial)) is not None]
+    colours = {series.name: series.colour for series in curves}
+    curves += [
+        Series(one.given_up, colours[one.trial], f"{one.trial}, given up", dashed=True) for one in search.takeovers
+    ]
     charts, settings = [chart(f"{search.metric} of each trial", curves)], flatten(job)
-    for key in search.trials[0].params if search.trials else ():
+    if search.takeovers:
+        return charts + _schedule_charts(search, settings)
+    for key in dict.fromkeys([*search.effects, *(key for trial in search.trials for key in trial.params)]):
+        having = [trial for trial in search.trials if key in trial.params]
+        scored = [(trial, score) for trial in having if (score := search.score(trial)) is not None]
         values = [trial.params[key] for trial, _ in scored]
         ticks: Ticks = {}
         if not all(type(value) in (int, float) for value in values):
@@ -104,4 +111,18 @@ def search_charts(search: Search, job: dict[str, Any]) -> list[Markup]:
             for (trial, score), value in zip(scored, values, strict=True)
         ]
         charts.append(chart(f"best {search.metric} (orange: stopped early)", dots, key, ticks=ticks or None))
+    return charts
+
+
+def _schedule_charts(search: Search, settings: dict[str, Any]) -> list[Markup]:
+    if (best := search.best) is None:
+        return []
+    charts = []
+    for key in best.params:
+        values: dict[int, Any] = {0: search.first_params(best).get(key, settings.get(key))}
+        values |= {change["step"]: change["values"][key] for change in best.changes if key in change["values"]}
+        if all(type(value) in (int, float) for value in values.values()):
+            spans = zip(values.items(), [*list(values)[1:], best.step], strict=True)
+            points = [(step, value) for (start, value), end in spans for step in (start, end)]
+            charts.append(chart(f"{key} on the way to {best.name}", [Series(points, name=best.name)]))
     return charts

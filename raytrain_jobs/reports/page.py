@@ -25,7 +25,15 @@ from raytrain_jobs.run_files import PLOT_FILE, PREVIEWS, REPORT_FILE
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import history_parts, latest_previews
 from raytrain_jobs.storage.lock import has_driver
-from raytrain_jobs.storage.records import Scores, Status, is_in_live_search, read_search, read_status, trial_folder
+from raytrain_jobs.storage.records import (
+    Scores,
+    Search,
+    Status,
+    is_in_live_search,
+    read_search,
+    read_status,
+    trial_folder,
+)
 from raytrain_jobs.storage.stored import stored_values
 from raytrain_jobs.storage.timing import Timing, read_timing
 from raytrain_jobs.storage.weights import best_scores, read_details
@@ -121,7 +129,7 @@ def write_report(folder: RunFolder) -> None:
 
 
 def render_page(folders: Sequence[RunFolder]) -> bytes:
-    runs, plots = [], []
+    runs, plots, searches = [], [], []
     names = [folder.split()[1] for folder in folders]
     for folder, name in zip(folders, names, strict=True):
         label = name if names.count(name) == 1 else folder.root
@@ -129,12 +137,25 @@ def render_page(folders: Sequence[RunFolder]) -> bytes:
             runs.append(RunReader(folder, label))
             continue
         search = read_search(folder)
-        plots += search_charts(search, stored_values(folder))[1:]
+        plots += search_charts(search, stored_values(folder))[0 if search.takeovers else 1 :]
+        searches.append(_of_search(search))
         prefix = "" if len(folders) == 1 else f"{label}/"
         trials = (RunReader(trial_folder(folder, trial), prefix + trial.name) for trial in search.trials)
         runs += [run for run in trials if run.folder.is_run]
     content = _of_one(runs[0]) if len(runs) == 1 else _of_several(runs)
-    return _template().render(title=", ".join(names), search_plots=plots, **content).encode()
+    return _template().render(title=", ".join(names), search_plots=plots, searches=searches, **content).encode()
+
+
+def _of_search(search: Search) -> dict[str, Any]:
+    return {
+        "verdict": search.verdict,
+        "repeats": [{"run": one.name, "state": one.state, search.metric: search.score(one)} for one in search.repeats],
+        "effects": [{"parameter": key, "explains, %": round(100 * share)} for key, share in search.effects.items()],
+        "takeovers": [
+            {"step": one.step, "trial": one.trial, "took the weights of": one.donor} | one.params
+            for one in search.takeovers
+        ],
+    }
 
 
 def _curve_sections(runs: list[RunReader], marks: Sequence[int] = ()) -> dict[str, list[Markup]]:
@@ -155,7 +176,8 @@ def _curve_sections(runs: list[RunReader], marks: Sequence[int] = ()) -> dict[st
     ]
     sizes = [[(step, size / 2**30) for step, size in curve] for curve in memory]
     throughput = [draw("samples/s", speed), draw("data wait, % of a step", waits), draw("peak memory, GiB", sizes)]
-    sections = {"Validation": of_split("val"), "Training": of_split("train"), "Throughput": throughput}
+    sections = {"Validation": of_split("val"), "Training": of_split("train"), "Callbacks": of_split("callback")}
+    sections["Throughput"] = throughput
     return {title: drawn for title, charts in sections.items() if (drawn := list(filter(None, charts)))}
 
 

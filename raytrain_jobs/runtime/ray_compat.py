@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import ray
@@ -216,20 +215,3 @@ def trainer_storage() -> tuple[str, fs.FileSystem]:
     """
     storage = import_module("ray.train").get_context().get_storage()
     return storage.experiment_fs_path, storage.storage_filesystem
-
-
-class _TrialKey(NamedTuple):
-    trial_id: str
-
-
-@_or_else(None)
-def ask_scheduler(scheduler: Any, trial: str, result: dict[str, Any], is_first: bool) -> str:
-    """What one of Tune's schedulers decides on a result, which may be from an earlier start of the search.
-
-    Why: only Tune's controller may call a scheduler, and `Tuner.restore` reads the pickles of one Ray version.
-    Fallback: None, and no trial is stopped early.
-    """
-    controller = SimpleNamespace(get_live_trials=list)
-    if is_first:
-        scheduler.on_trial_add(controller, _TrialKey(trial))
-    return scheduler.on_trial_result(controller, _TrialKey(trial), result)

@@ -17,12 +17,12 @@ import ray
 from ray import tune
 from ray.actor import ActorHandle
 from ray.tune.experiment import Trial as TuneTrial
-from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule, TrialScheduler
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
-from raytrain_jobs.errors import QueueTimeout, RunError
+from raytrain_jobs.errors import InputError, QueueTimeout, RunError
 from raytrain_jobs.events import Queued
 from raytrain_jobs.runtime import ray_compat
 from raytrain_jobs.runtime.placement import Placement, place
@@ -31,6 +31,7 @@ from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for
 from raytrain_jobs.runtime.ray_mailbox import start_mailbox, stop_requests
 from raytrain_jobs.runtime.ray_probe import probe_nodes
 from raytrain_jobs.runtime.ray_queue import Queue
+from raytrain_jobs.runtime.ray_schedulers import Judge, build_scheduler
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import Search, State, Trial
 
@@ -42,7 +43,6 @@ _SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
 }
-_MOST_VALIDATIONS = 10**6
 _RELEASE_SECONDS = 5
 _SAVE_SECONDS = 45  # of the minute that a submitted job gets to stop
 
@@ -54,8 +54,13 @@ class TrialSource(Protocol):
 
     @property
     def trials_left(self) -> int: ...
-    def next_trial(self, placement: dict[str, Any]) -> dict[str, Any] | None: ...
-    def observe(self, name: str, report: Mapping[str, Any]) -> Trial: ...
+    @property
+    def searches_on(self) -> bool: ...
+    @property
+    def validations(self) -> int: ...
+    def next_trial(self, placement: dict[str, Any], is_idle: bool) -> dict[str, Any] | None: ...
+    def trial_named(self, name: str) -> Trial: ...
+    def observe(self, name: str, report: Mapping[str, Any]) -> None: ...
     def conclude(self, name: str, state: State, error: str | None = None, is_retryable: bool = False) -> None: ...
     def queued(self, event: Queued) -> None: ...
     def should_end(self) -> bool: ...
@@ -79,7 +84,7 @@ def run_study(study: TrialSource, trial_function: TrialFunction) -> bool:
         log.info("%d trials to go, %d at a time.", study.trials_left, session.concurrency)
         stack.callback(ray_compat.release_abandoned_groups)
         stack.callback(_session.reset, _session.set(session))
-        stack.enter_context(environment(_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(session.concurrency)}))
+        stack.enter_context(environment(_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(session.most_unpaused)}))
 
         def trial(config: dict[str, Any]) -> None:
             _run_trial(trial_function, config, mailbox_name)
@@ -113,6 +118,9 @@ def _trial_resources(placement: Placement) -> tune.PlacementGroupFactory:
 
 def _run_trial(trial_function: TrialFunction, config: dict[str, Any], mailbox_name: str) -> None:
     os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "120"  # for a stopped trial to clear up before the next begins
+    if config["is_replay"]:  # the driver has its scores, and shows them to the scheduler when Tune passes this on
+        tune.report({})
+        return
     gc.collect()  # what the trial before left in this process
     with stop_requests(ray.get_actor(mailbox_name)) as stop:
         trial_function(config, tune.report, stop)
@@ -124,25 +132,34 @@ class _Session:
     ) -> None:
         self.study, self.placement, self.concurrency, self.stop = study, placement, concurrency, stop
         self.live: set[str] = set()
-        self.statuses: set[str] = set()
+        self.statuses: list[str] = []
         """Of Tune's live trials."""
         self.training: set[str] = set()
         """Those that hold machines."""
         self.busy_at = self._released_at = time.monotonic()
         self._trained_at = -math.inf
-        self.error: RunError | None = None
+        self.error: RunError | InputError | None = None
         self._mailbox, self._queue, self._saved_by = mailbox, Queue(placement, study.queued), math.inf
-        config, common = study.job.tune, {"time_attr": "validation", "metric": "score", "mode": study.search.mode}
-        self._rule = FIFOScheduler()
-        if config.scheduler == "asha":
-            self._rule = ASHAScheduler(
-                **common, max_t=_MOST_VALIDATIONS, grace_period=config.grace, reduction_factor=config.reduction_factor
-            )
-        elif config.scheduler == "median":
-            self._rule = MedianStoppingRule(**common, grace_period=config.grace, min_time_slice=math.inf)
-        self._told: dict[str, int] = {}
-        for trial in study.search.trials:
-            self.is_poor(trial)
+        search, config = study.search, study.job.tune
+        self.judge = Judge(build_scheduler(study.job, search, study.validations), search.metric)
+        # A scheduler that pauses trials for others needs one that waits. The machines then hold it back.
+        has_spare = config.names_scheduler and config.concurrency is None and placement.least == 1
+        self.most_unpaused = concurrency + has_spare
+        is_judged = config.scheduler not in (None, "pbt")
+        ended = [trial.name for trial in search.trials if trial.state != "running" and trial.curve]
+        self.replays = ended if is_judged and study.searches_on else []
+        """Trials of an earlier start. The scheduler learns of them as of any other, so it needs no saved state."""
+
+    def next_config(self) -> dict[str, Any] | None:
+        if self.replays:
+            return {"name": self.replays.pop(0), "is_replay": True}
+        config = self.study.next_trial(self.trial_settings, is_idle=not self.live)
+        self.busy_at = time.monotonic() if config else self.busy_at  # it may have copied runs
+        return config and config | {"is_replay": False}
+
+    @property
+    def unpaused(self) -> int:
+        return len(self.live) - self.statuses.count(TuneTrial.PAUSED)
 
     @property
     def trial_settings(self) -> dict[str, Any]:
@@ -150,17 +167,6 @@ class _Session:
         placement = self.placement
         settled = {"workers": 0 if placement.least == 1 else placement.least, "cpus": placement.cpus}
         return settled | {"gpu": placement.use_gpu} | ({} if placement.use_gpu else {"gpu_share": 1.0})
-
-    def is_poor(self, trial: Trial) -> bool:
-        """Tells the rule of the validations that it has not seen."""
-        decisions = []
-        for number in range(self._told.get(trial.name, 0), len(trial.curve)):
-            result = {"validation": number + 1, "score": trial.curve[number][1]}
-            decisions.append(ray_compat.ask_scheduler(self._rule, trial.name, result, is_first=number == 0))
-            self._told[trial.name] = number + 1
-        if None in decisions:
-            log.warning("With Ray %s, tune.scheduler cannot stop trials early.", ray.__version__)
-        return TrialScheduler.STOP in decisions
 
     def follow_queue(self, trial_id: str, report: Mapping[str, Any]) -> None:
         """A trial of several workers queues by itself. It may wait as long as it is other trials that it waits for."""
@@ -189,7 +195,7 @@ class _Session:
         return self.error is not None or self.study.should_end()
 
     def _check_progress(self) -> None:
-        if self.statuses == {TuneTrial.PENDING} and not ray_compat.has_machines(None):
+        if set(self.statuses) - {TuneTrial.PAUSED} == {TuneTrial.PENDING} and not ray_compat.has_machines(None):
             self.busy_at = time.monotonic()
             self._queue.wait()
             return
@@ -206,12 +212,16 @@ _session: ContextVar[_Session] = ContextVar("session")
 class _Searcher(Searcher):
     def suggest(self, trial_id: str) -> Any:
         session = _session.get()
-        if session.stop.is_set():  # on None, Tune would wait for a trial and never ask the stopper again
+        if session.stop.is_set() or session.error:
             return Searcher.FINISHED
-        if len(session.live) >= session.concurrency:
+        if session.unpaused >= session.most_unpaused:
             return None
-        if (config := session.study.next_trial(session.trial_settings)) is None:
-            return Searcher.FINISHED
+        try:
+            config = session.next_config()
+        except (InputError, RunError) as error:
+            session.error, config = error, None
+        if config is None:  # on None with no live trial, Tune would wait for one and never ask the stopper again
+            return None if session.live else Searcher.FINISHED
         session.live.add(trial_id)
         return config
 
@@ -224,21 +234,49 @@ class _Searcher(Searcher):
 
 
 class _Scheduler(FIFOScheduler):
-    def on_trial_result(self, tune_controller: object, trial: TuneTrial, result: dict[str, Any]) -> str:
+    def on_trial_add(self, tune_controller: Any, trial: TuneTrial) -> None:
         session = _session.get()
-        session.follow_queue(trial.trial_id, result)
-        ours = session.study.observe(trial.config["name"], result)
+        if any(ours.name == trial.config["name"] for ours in session.study.search.trials):  # and so is no repeat
+            session.judge.add(tune_controller, trial)
+
+    def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
+        session, study, is_replay = _session.get(), _session.get().study, trial.config["is_replay"]
+        ours = study.trial_named(trial.config["name"])
+        if is_replay:
+            session.busy_at = time.monotonic()
+        else:
+            session.follow_queue(trial.trial_id, result)
+            study.observe(ours.name, result)
+        is_ending = not is_replay and (ours.state != "running" or result["is_last"])
         # The job as written runs to its end, or nobody would know what the search gained.
-        may_stop = ours.state == "running" and not result["is_last"] and ours is not session.study.search.trials[0]
-        if session.is_poor(ours) and may_stop:
-            session.study.conclude(ours.name, "stopped")
-            return TrialScheduler.STOP
-        return TrialScheduler.CONTINUE
+        decision = session.judge.decide(tune_controller, trial, ours.curve, is_ending or ours is study.search.trials[0])
+        if decision == TrialScheduler.STOP:
+            study.conclude(ours.name, "stopped")
+        elif decision == TrialScheduler.PAUSE:
+            session.training.discard(trial.trial_id)
+        return decision
+
+    def on_trial_complete(self, tune_controller: Any, trial: TuneTrial, result: object = None) -> None:
+        session = _session.get()
+        if session.judge.is_deciding:
+            session.study.conclude(trial.config["name"], "stopped")
+        session.judge.end(tune_controller, trial)
+
+    on_trial_remove = on_trial_complete
+
+    def on_trial_error(self, tune_controller: Any, trial: TuneTrial) -> None:
+        _session.get().judge.end(tune_controller, trial, has_failed=True)
+
+    def choose_trial_to_run(self, tune_controller: Any) -> TuneTrial | None:
+        session = _session.get()
+        chosen = session.judge.choose(tune_controller)
+        is_held_back = chosen and chosen.status == TuneTrial.PAUSED and session.unpaused >= session.most_unpaused
+        return None if is_held_back else chosen
 
 
 class _Watch(tune.Callback):
     def on_step_end(self, iteration: int, trials: list[TuneTrial], **info: object) -> None:
-        _session.get().statuses = {trial.status for trial in trials if not trial.is_finished()}
+        _session.get().statuses = [trial.status for trial in trials if not trial.is_finished()]
 
     def on_trial_error(self, iteration: int, trials: object, trial: TuneTrial, **info: object) -> None:
         cause = str(trial.get_error()).strip().splitlines()[-1][:300]

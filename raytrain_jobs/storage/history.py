@@ -54,10 +54,10 @@ class History:
             self._board.add_scalars(step, {f"{split}/{name}": value for name, value in values.items()})
 
     def add_picture(self, step: int, split: str, name: str, picture: Tensor) -> None:
-        """`picture` is uint8 [3, H, W]. Validation pictures also become files."""
+        """`picture` is uint8 [3, H, W]. Those of validations and callbacks also become files."""
         if self._board:
             self._board.add_picture(step, _as_utf8(f"{split}/{name}"), _pixels(picture))
-        if split == "val":
+        if split != "train":
             write_picture(self._run, f"{PREVIEWS}/step-{step:08d}", name, picture)
 
     def flush(self) -> None:

@@ -14,6 +14,7 @@ from raytrain_jobs.storage.lock import has_driver
 Record = TypeVar("Record", bound=BaseModel)
 State = Literal["running", "finished", "stopped", "failed"]
 FORMAT = 1
+AS_WRITTEN = "as-written"
 
 
 class Scores(BaseModel):
@@ -35,6 +36,8 @@ class Status(BaseModel):
     step: int = 0
     total_steps: int = 0
     stopped_early: bool = False
+    stopped_by: str | None = None
+    """The class of the callback that has asked for that."""
     skipped_steps: int = 0
     best: Scores | None = None
     last: Scores | None = None
@@ -113,10 +116,54 @@ class Trial(BaseModel):
     error: str | None = None
     is_retryable: bool = Field(default=False, alias="may_pass")
     """It failed for a fault of the machines, so the next start continues it."""
+    first_params: dict[str, Any] | None = None
+    """What its run began with, where that is not `params`: after a takeover, and in a repeat."""
+    changes: list[dict[str, Any]] = Field(default_factory=list)
+    """Its run's `train.changes`."""
+    copies: str | None = None
+    """The trial whose run it has yet to copy."""
 
     @property
     def step(self) -> int:
         return self.curve[-1][0] if self.curve else 0
+
+
+class Repeat(Trial):
+    of: str | None
+    """The trial that it repeats; None is the job as written."""
+    seed: int
+
+
+class Takeover(BaseModel):
+    """In population-based training, `trial` has gone on from the weights of `donor`, with `params`."""
+
+    step: int
+    trial: str
+    donor: str
+    params: dict[str, Any]
+    given_up: list[tuple[int, float]]
+    """The end of the curve that it had."""
+
+
+class Verdict(BaseModel):
+    """What the repeats say. The figures are over their seeds alone, which had no part in picking the finalists."""
+
+    best: str
+    finalist: str
+    """The one with the best mean."""
+    means: dict[str, float]
+    """By finalist, and for `as-written`."""
+    gain: float
+    """Of that finalist over the job as written; positive is better."""
+    noise: float
+    """The least gain that is significant at 5%, by a paired t-test that allows for the number of finalists."""
+
+    @property
+    def sentence(self) -> str:
+        scores = f"{self.means[self.finalist]:.4g}, against {self.means[AS_WRITTEN]:.4g} for the job as written"
+        outcome = "exceeds" if self.gain > self.noise else "does not exceed"
+        gain = f"The gain of {self.gain:.3g} {outcome} the noise of {self.noise:.3g}."
+        return f"With other seeds, {self.finalist} averages {scores}. {gain}"
 
 
 class Search(BaseModel):
@@ -129,6 +176,24 @@ class Search(BaseModel):
     state: State = "running"
     seconds: float = 0.0
     trials: list[Trial] = Field(default_factory=list)
+    takeovers: list[Takeover] = Field(default_factory=list)
+    judged_step: int = 0
+    """Where population-based training has last compared the trials."""
+    repeats: list[Repeat] = Field(default_factory=list)
+    verdict: Verdict | None = None
+    effects: dict[str, float] = Field(default_factory=dict)
+    """By parameter, the largest first: the share of the variance in the trials' ranks that it explains."""
+
+    @property
+    def sign(self) -> int:
+        """A score times this is the larger the better."""
+        return 1 if self.mode == "max" else -1
+
+    def first_params(self, trial: Trial) -> dict[str, Any]:
+        """The changes to the job as written with which its run began."""
+        if trial.first_params is not None:
+            return trial.first_params
+        return {} if trial is self.trials[0] else trial.params
 
     def score(self, trial: Trial) -> float | None:
         """Its best validation."""
@@ -138,6 +203,8 @@ class Search(BaseModel):
     @property
     def best(self) -> Trial | None:
         """Of the trials that ran to their end, if any did: only their scores can be had again by training."""
+        if self.verdict:
+            return next(trial for trial in self.trials if trial.name == self.verdict.best)
         scored = [trial for trial in self.trials if self.score(trial) is not None and trial.state != "failed"]
         candidates = [trial for trial in scored if trial.state == "finished"] or scored
         return (max if self.mode == "max" else min)(candidates, key=lambda t: self.score(t) or 0.0, default=None)

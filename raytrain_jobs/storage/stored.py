@@ -60,8 +60,11 @@ def in_stored_reading(values: dict[str, Any], folder: RunFolder) -> dict[str, An
     return values | {"data": values["data"] | {"reading": 1}}
 
 
-def job_changes(before: Job, now: Job) -> list[str]:
+def job_changes(before: Job, now: Job, step: int) -> list[str]:
+    """Of a run that has taken `step` steps. The `train.changes` that are still to come are free."""
     old, new = (flatten(job.model_dump(exclude={"tune"})) for job in (before, now))
+    for values in (old, new):
+        values["train.changes"] = [change for change in values["train.changes"] if change["step"] < step]
     return differences(old, new, _MAY_CHANGE)
 
 

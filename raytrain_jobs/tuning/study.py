@@ -1,35 +1,41 @@
 """The driver's side of a search: it starts or continues one, hands out trials, and records their results."""
 
-import io
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from threading import Event
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.config.loading import set_value
 from raytrain_jobs.config.section import flatten, seconds
-from raytrain_jobs.config.text_files import dump_yaml
 from raytrain_jobs.console.text import printable
 from raytrain_jobs.engine.run_setup import require_first_weights, resolve_job, sample_names
-from raytrain_jobs.engine.sampling import check_worker_count
+from raytrain_jobs.engine.sampling import Plan, check_worker_count
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.errors import InputError, RunError
 from raytrain_jobs.events import Queued
-from raytrain_jobs.run_files import BEST_JOB_FILE, TRIALS, TRIALS_TABLE
+from raytrain_jobs.run_files import TRIALS
 from raytrain_jobs.storage import records, stored
-from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes
+from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.tasks import build_task
-from raytrain_jobs.tuning.space import Proposer, with_params
+from raytrain_jobs.tuning.analysis import wanted_repeats
+from raytrain_jobs.tuning.population import Population
+from raytrain_jobs.tuning.proposals import Proposer
+from raytrain_jobs.tuning.space import applied, with_params
 
 log = logging.getLogger(__name__)
 
-_MAY_CHANGE = ("name", "data.root", "tune.trials", "tune.time_budget", "tune.concurrency")
+_MAY_CHANGE = (
+    "name",
+    "data.root",
+    "tune.trials",
+    "tune.time_budget",
+    "tune.concurrency",
+    "tune.repeats",
+    "tune.finalists",
+)
 # What a task makes of its data does not depend on these, so a search over them resolves the job once.
 _APART_FROM_THE_DATA = ("optimizer", "schedule", "train", "seed", "data.augment.")
 _RECORD_SECONDS = 30
@@ -76,7 +82,7 @@ def open_search(task: TaskParts, as_written: Job, folder: RunFolder, fresh: bool
             require_first_weights(as_written)
         stored.set_aside(folder, as_written)
         search = new_search(task)
-    search.state = "running"
+    search.state, search.verdict = "running", None
     records.write_search(folder, search)
     stored.write_job(folder, as_written)
     stored.write_samples(folder, sample_names(task), task.data.label_checksums())
@@ -91,20 +97,34 @@ class Study:
         self, values: Mapping[str, Any], as_written: Job, task: TaskParts, folder: RunFolder, fresh: bool, lost: Event
     ) -> None:
         search = open_search(task, as_written, folder, fresh)
-        self.job, self.folder, self.search, self.proposer = as_written, folder, search, Proposer(as_written)
+        self.job, self.folder, self.search, self.proposer = as_written, folder, search, Proposer(as_written, values)
         self.show: Callable[[records.Trial], None] = lambda trial: None
         self.queued: Callable[[Queued], None] = lambda event: None
         self.taken_over = lost
-        self._values, self._task = values, task
-        for trial in (trial for trial in search.trials if trial.is_retryable):
+        self._values, self._task, plan = values, task, Plan.of(task)
+        self.validations = math.ceil(plan.total_steps / plan.steps_between_validations)
+        for trial in (trial for trial in (*search.trials, *search.repeats) if trial.is_retryable):
             trial.state, trial.error, trial.is_retryable = "running", None, False
         self._waiting = [trial for trial in search.trials if trial.state == "running"]
         self._began = time.monotonic() - search.seconds
         self._fatal: InputError | None = None
+        self._has_queued_repeats = False
+        self._population = Population(plan, values, search, folder) if as_written.tune.scheduler == "pbt" else None
+        if self._population:
+            self._population.make_copies(self.record)
+
+    @property
+    def searches_on(self) -> bool:
+        return bool(self._waiting) or self.proposer.count > len(self.search.trials)
 
     @property
     def trials_left(self) -> int:
-        return len(self._waiting) + max(0, self.proposer.count - len(self.search.trials))
+        """At the start. Which trials get repeated is known only later."""
+        config, search = self.job.tune, self.search
+        if not self.searches_on:
+            return sum(repeat.state == "running" for repeat in wanted_repeats(self.job, search))
+        new, repeats = max(0, self.proposer.count - len(search.trials)), config.repeats * (config.finalists + 1)
+        return len(self._waiting) + new + repeats
 
     @property
     def is_out_of_time(self) -> bool:
@@ -113,17 +133,17 @@ class Study:
 
     def values_of(self, trial: records.Trial) -> dict[str, Any]:
         """Its job, unresolved."""
-        return with_params(self._values, {} if trial is self.search.trials[0] else trial.params)
+        more: dict[str, Any] = {"train.changes": trial.changes} if trial.changes else {}
+        more |= {"seed": trial.seed} if isinstance(trial, records.Repeat) else {}
+        return with_params(applied(self._values, self.search.first_params(trial))[0], more)
 
-    def next_trial(self, placement: dict[str, Any]) -> dict[str, Any] | None:
-        """What a trial's process needs. Values that make no valid job are a failed trial that never runs."""
-        while self.trials_left:
-            if self._waiting:
-                trial = self._waiting.pop(0)
-            else:
-                name = f"trial-{len(self.search.trials):03d}"
-                trial = records.Trial(name=name, params=self.proposer.propose(self.search))
-                self.search.trials.append(trial)
+    def next_trial(self, placement: dict[str, Any], is_idle: bool) -> dict[str, Any] | None:
+        """What a trial's process needs. Values that make no valid job are a failed trial that never runs.
+
+        `is_idle` says that no trial is under way, which a round of PBT and the repeats wait for.
+        """
+        while self._waiting or self._queue_more(is_idle):
+            trial = self._waiting.pop(0)
             try:
                 job = self._resolved(trial)
                 check_worker_count(job, placement["workers"])
@@ -133,8 +153,28 @@ class Study:
             place = {"name": trial.name, "run.storage": str(self.folder.child(TRIALS).location)}
             job = job.with_values(place | {f"run.{key}": value for key, value in placement.items()})
             self.record()
-            return {"name": trial.name, "job": json.dumps(job.model_dump()), "metric": self.search.metric}
+            is_judged = not isinstance(trial, records.Repeat)
+            return {
+                "name": trial.name,
+                "job": json.dumps(job.model_dump()),
+                "metric": self.search.metric,
+                "pauses_at": self._population.pauses_at if self._population and is_judged else None,
+                "may_be_paused": self.job.tune.names_scheduler and is_judged,
+            }
         return None
+
+    def _queue_more(self, is_idle: bool) -> bool:
+        search = self.search
+        if len(search.trials) < self.proposer.count and (params := self.proposer.propose(search)) is not None:
+            search.trials.append(records.Trial(name=f"trial-{len(search.trials):03d}", params=params))
+            self._waiting = search.trials[-1:]
+        elif is_idle and not self._has_queued_repeats:
+            self._waiting = self._population.next_round(self.record) if self._population else []
+            if not self._waiting:
+                self._has_queued_repeats, repeats = True, wanted_repeats(self.job, search)
+                search.repeats += [repeat for repeat in repeats if repeat not in search.repeats]
+                self._waiting = [repeat for repeat in repeats if repeat.state == "running"]
+        return bool(self._waiting)
 
     def _resolved(self, trial: records.Trial) -> Job:
         values = self.values_of(trial)
@@ -144,21 +184,21 @@ class Study:
             return build_task(with_params(values, settled)).job
         return resolve_job(build_task(values)).job  # which finds the scan of the files in the cache
 
-    def observe(self, name: str, report: Mapping[str, Any]) -> records.Trial:
-        trial = self._trial(name)
+    def observe(self, name: str, report: Mapping[str, Any]) -> None:
+        trial = self.trial_named(name)
         if report.get("queued"):
             self.queued(Queued(f"{name}: {report['queued']}"))
         if report.get("is_heartbeat"):
-            return trial
-        trial.curve = [(step, score) for step, score in json.loads(report["curve"])]
+            return
+        before, trial.curve = trial.curve, [(step, score) for step, score in json.loads(report["curve"])]
         trial.total_steps = report["total_steps"]
         if report.get("fatal"):
             self._fatal = InputError(report["fatal"])
-        self.conclude(name, report["state"], report.get("error"), report.get("is_retryable", False))
-        return trial
+        if trial.curve != before or report["state"] != "running":
+            self.conclude(name, report["state"], report.get("error"), report.get("is_retryable", False))
 
     def conclude(self, name: str, state: records.State, error: str | None = None, is_retryable: bool = False) -> None:
-        trial = self._trial(name)
+        trial = self.trial_named(name)
         if trial.state == "running":
             trial.state, trial.error, trial.is_retryable = state, error and printable(error), is_retryable
             self.record()
@@ -180,39 +220,5 @@ class Study:
         if not self.taken_over.is_set():
             records.write_search(self.folder, self.search)
 
-    def _trial(self, name: str) -> records.Trial:
-        return next(trial for trial in self.search.trials if trial.name == name)
-
-
-def write_results(study: Study) -> None:
-    folder, search = study.folder, study.search
-    for run in (records.trial_folder(folder, trial) for trial in search.trials):
-        if run.is_run and records.read_status(run).state == "running":  # Tune ends a trial without warning
-            records.record_state(run, "stopped")
-    rows = [search.row(trial) | {"score": search.score(trial), "error": trial.error} for trial in search.trials]
-    table = pa.table({name: _column([row[name] for row in rows]) for name in rows[0]} if rows else {})
-    pq.write_table(table, content := io.BytesIO())
-    folder.write(TRIALS_TABLE, content.getvalue())
-    if best := search.best:
-        heading = printable(f"# {best.name} of this search: {search.metric!r} {search.score(best):.6g}")
-        folder.write(BEST_JOB_FILE, f"{heading}\n{dump_yaml(_best_job(study, best))}".encode())
-
-
-def _column(values: list[object]) -> pa.Array:
-    """A parameter whose choices are of mixed types is stored as JSON."""
-    kinds = {type(value) for value in values if value is not None}
-    is_plain = kinds <= {int, float} or kinds in ({str}, {bool})
-    return pa.array(values if is_plain else map(json.dumps, values))
-
-
-def _best_job(study: Study, best: records.Trial) -> dict[str, Any]:
-    """The job as written with the best values. The threads and the precision decide the last bits."""
-    values, job = study.values_of(best), study.job
-    trained = flatten(stored.stored_values(records.trial_folder(study.folder, best)))
-    pinned = {key: trained.get(key) for key in ("data.root", "model.init_from", "train.precision", "run.cpus")}
-    placed = {"run.storage": job.run.storage, "run.workers": job.run.worker_range[0]}
-    set_value(values, "name", f"{cut_to_bytes(job.name, 190)}-best")
-    for key, value in (pinned | placed).items():
-        if value is not None:
-            set_value(values, key, value)
-    return values
+    def trial_named(self, name: str) -> records.Trial:
+        return next(trial for trial in (*self.search.trials, *self.search.repeats) if trial.name == name)

@@ -4,8 +4,8 @@ import torch
 from torch.optim import lr_scheduler
 
 from raytrain_jobs.config.loading import check_job
-from raytrain_jobs.engine.optimizers import learning_rate
 from raytrain_jobs.engine.sampling import Plan
+from raytrain_jobs.engine.schedules import learning_rate
 from tests.toy import ToyJob
 
 

@@ -102,7 +102,7 @@ def whole_life(job, steps, out):
 
 
 @pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
-@pytest.mark.parametrize("name", TINY_JOBS)
+@pytest.mark.parametrize("name", [name for name in TINY_JOBS if name not in ("moved", "detector")])  # no predictor
 def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, name, precision):
     # Splats have one precision, and gsplat's kernels need a real GPU.
     own = ["model.rasterizer=torch", "model.exposure=true"] if name == "splats" else [f"train.precision={precision}"]
@@ -122,6 +122,19 @@ def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, n
     assert status(run)["best"]["metrics"] == pytest.approx(on_cpu, rel=1e-5, abs=1e-7)
     for key, expected in raytrain_jobs.load(run, *ON_CPU)(input_for(job, tmp_path)).items():
         assert result[key] == (expected if key == "class" else pytest.approx(expected, rel=1e-4, abs=1e-5))
+
+
+def resumed(job):
+    train_until(5, job)
+    return train(job)
+
+
+def test_an_own_optimiser_and_torchmetrics_follow_the_device(on_stand_in, gpu_job):
+    job = gpu_job("moved", "run.log_every=1")
+    run, on_cpu = on_stand_in(resumed, job), train(job, "name=cpu", "run.gpu=false")
+    assert status(run)["environment"]["processor"] == "stand-in"
+    assert dict(history(run, "train", "loss")) == pytest.approx(dict(history(on_cpu, "train", "loss")), rel=0.05)
+    assert status(run)["best"]["metrics"] == pytest.approx(raytrain_jobs.eval(run, *ON_CPU).metrics, rel=1e-5)
 
 
 def exported(run, format, out, *overrides):

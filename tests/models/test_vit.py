@@ -9,7 +9,7 @@ from timm.models import register_model
 
 from raytrain_jobs import InputError
 from raytrain_jobs.config.image_job import DINOV2, BackboneSection
-from raytrain_jobs.engine.optimizers import build_optimizer, set_learning_rate
+from raytrain_jobs.engine.optimizers import build_optimizer
 from raytrain_jobs.inference.onnx import write_onnx
 from raytrain_jobs.models.backbones import build_backbone, is_plain_vit
 from raytrain_jobs.models.transfer import start_from
@@ -166,8 +166,9 @@ def test_each_block_learns_at_its_rate_and_norms_and_biases_do_not_decay():
     for parameter in model.parameters():
         parameter.data.fill_(1)
         parameter.grad = torch.ones_like(parameter)
-    stepper = build_optimizer(task.job.optimizer, task.training.parameter_groups(model))
-    set_learning_rate(stepper, 1.0)
+    stepper = build_optimizer(task.job, task.training.parameter_groups(model))
+    for group in stepper.param_groups:
+        group["lr"] = group["lr_ratio"]
     stepper.step()
     moved = {name.removeprefix("body.features.model."): 1 - value.mean() for name, value in model.state_dict().items()}
     expected = {

@@ -18,7 +18,7 @@ from tests.runtime.ray_internals import move_everything
 from tests.support import REPOSITORY, write
 
 PRIVATE = re.compile(r"\bray\.([\w.]*\.)?(_(?!_)|core\.generated|v2\.)")
-UNDOCUMENTED = {"get_storage", "train_run_context", "get_live_trials", "on_trial_add", "ray_bootstrap_config"}
+UNDOCUMENTED = {"get_storage", "train_run_context", "get_live_trials", "ray_bootstrap_config"}
 
 
 def private_names(source):

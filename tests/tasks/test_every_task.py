@@ -12,6 +12,7 @@ import raytrain_jobs
 from raytrain_jobs.tasks.segmentation.demo import baseline as segmentation_baseline
 from tests.support import REPOSITORY, TASKS, TINY_JOBS, assert_same_weights, history, slow, status, train_until
 from tests.tasks.counting import tiny as more_counting
+from tests.tasks.custom import tiny as more_custom
 from tests.tasks.segmentation import tiny as more_segmentation
 
 LEARNED = {
@@ -26,6 +27,7 @@ LEARNED = {
     "splats": (60, lambda metrics, data: metrics["psnr"] > metrics["blank_psnr"] + 12),
     **more_counting.LEARNED,
     **more_segmentation.LEARNED,
+    **more_custom.LEARNED,
 }
 
 
@@ -36,7 +38,7 @@ def test_it_learns(tiny_job, tiny_data, name, capsys):
     assert has_learned(result.metrics, tiny_data(name)), result.metrics
     assert "no better than" not in capsys.readouterr().err
     assert raytrain_jobs.eval(result.run).metrics == pytest.approx(result.metrics, rel=1e-4)
-    assert name == "custom" or result.previews[0].stat().st_size > 500
+    assert name == "custom" or name in more_custom.JOBS or result.previews[0].stat().st_size > 500
 
 
 @pytest.mark.parametrize("name", TINY_JOBS)
@@ -54,7 +56,9 @@ def test_it_resumes_exactly_on_either_side_of_a_growth_step(tiny_job, name):
 def test_mixed_precision_starts_from_the_loss_of_float32(tiny_job, name, precision):
     def first_loss(precision):
         overrides = (f"name={precision}", f"train.precision={precision}", "run.log_every=1", "optimizer.lr=1e-9")
-        steps = {"counting": 20, "clip": 8}.get(name, 4)  # the scaler needs some to settle
+        steps = {"counting": 20, "pyramid": 20, "clip": 8, "detector": 8}.get(
+            name, 4
+        )  # the scaler needs some to settle
         run = raytrain_jobs.train(tiny_job(name), *overrides, f"train.steps={steps}").run
         return dict(history(run, "train", "loss"))
 

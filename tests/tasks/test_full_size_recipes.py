@@ -27,7 +27,7 @@ def test_it_takes_a_step(tiny_data, name):
     job = read_job(REPOSITORY / f"jobs/{name}.yaml", [f"data.root={tiny_data(data)}", *overrides.split()])
     task = resolve_job(build_task(job))
     model, samples = task.training.build_model(first_start=True).train(), task.data.training_samples()
-    optimizer = build_optimizer(task.job.optimizer, task.training.parameter_groups(model))
+    optimizer = build_optimizer(task.job, task.training.parameter_groups(model))
     batch = task.data.collate([samples.load(index) for index in range(task.data.samples_per_micro_batch)])
     before = (first := optimized_parameters(optimizer)[0]).detach().clone()
     task.training.step(model, batch).loss.backward()

@@ -4,7 +4,7 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.storage.records import Search, Trial
 from raytrain_jobs.tasks import build_task
-from raytrain_jobs.tuning.space import Proposer
+from raytrain_jobs.tuning.proposals import Proposer
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_a_bad_space_is_refused_before_anything_starts(toy_job, tmp_path, tune, 
 
 
 def proposals(job, tune, score=lambda params: 0.0):
-    proposer, search = Proposer(build_task(job | {"tune": tune}).job), Search(task="toy", metric="mse", mode="min")
+    proposer, search = Proposer(build_task(job | {"tune": tune}).job, job), Search(task="toy", metric="mse", mode="min")
     for _ in range(proposer.count):
         params = proposer.propose(search)
         search.trials.append(Trial(name="", params=params, state="finished", curve=[(1, score(params))]))

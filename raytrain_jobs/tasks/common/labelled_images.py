@@ -54,6 +54,10 @@ class LabelledImageData(TaskData[ImageJobT], NamesItsFiles, Generic[ImageJobT, R
     def augment(self, sample: Batch) -> Batch:
         """Leaves `sample` as it is."""
 
+    @abstractmethod
+    def training_classes(self) -> list[list[Any]] | None:
+        """Those that each training record has, where the labels have classes."""
+
     @cached_property
     def layout(self) -> Layout[RecordT]:
         with sparing_samples(self.job.data.skip_faulty is not False):
@@ -127,7 +131,8 @@ class LabelledImageData(TaskData[ImageJobT], NamesItsFiles, Generic[ImageJobT, R
         load = SampleCache(lambda index: self.load_record(records[index]), self.job.run.cache_mb)
         if self.job.data.augment.factory:  # type: ignore[attr-defined]
             augment = _on_a_copy(self.job.call_factory("data.augment.factory"))
-        return Samples([record.name for record in records], lambda index: augment(load(index)), cache=load)
+        names = [record.name for record in records]
+        return Samples(names, lambda index: augment(load(index)), cache=load, classes=self.training_classes)
 
     def scoring_samples(self, split: str) -> Samples:
         records = self.records(split)

@@ -72,6 +72,9 @@ class OneClassParts(TaskParts):
         task.job = task.job.with_values(values)
         return self.of(task)
 
+    def rebuilt(self, job: Job) -> Self:
+        return self.of(cast(Task, type(self.data)(job)))
+
     def with_precision(self, precision: str) -> Self:
         self.data.job.train.precision = precision
         return replace(self, job=self.data.job.model_copy(deep=True))

@@ -46,6 +46,9 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         labelled = {name for records in self.splits.values() for record in records for name in record.categories}
         return self.job.data.category_names or sorted(labelled)
 
+    def training_classes(self) -> list[list[str]] | None:
+        return [list(record.categories) for record in self.records("train")] if self.job.data.by_category else None
+
     def _labels(self, record: PointRecord) -> Batch:
         labels = {"points": torch.from_numpy(record.points)}
         if self.job.data.by_category:

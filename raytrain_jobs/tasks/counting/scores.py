@@ -39,7 +39,7 @@ def tally_points(found: list[Tensor], labelled: list[Tensor], radius: float) -> 
     return {name: torch.tensor(by_map).squeeze(0) for name, by_map in counts.items()}
 
 
-def summarise(totals: Totals, config: CountDataConfig) -> Summary:
+def summarise(totals: Totals, config: CountDataConfig, whole_counts: bool = False) -> Summary:
     """The metrics pool the categories, so `mae` is the mean of theirs."""
     metrics = _metrics({name: float(value.sum()) for name, value in totals.items()})
     if config.by_category:
@@ -50,7 +50,7 @@ def summarise(totals: Totals, config: CountDataConfig) -> Summary:
         poor = name_some([row["category"] for row in table if _is_poor(row)])
         problem = poor and f"The MAE of {poor} is no better than that of always guessing the same count."
     else:
-        guess = f"always {config.baseline_count:.1f}"
+        guess = f"always {config.baseline_count:.{0 if whole_counts else 1}f}"
         own = {name: value for name, value in metrics.items() if not name.startswith(_BASELINE)}
         baseline = {name.removeprefix(_BASELINE): value for name, value in metrics.items() if name not in own}
         table, problem = [{"predictor": "model", **own}, {"predictor": guess, **baseline}], ""

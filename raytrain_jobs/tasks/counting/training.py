@@ -79,7 +79,7 @@ class CountingTraining(BackboneTraining[CountingJob]):
         return [find_points(one, self.job.model.reduction, batch["image"].shape[-2:]) for one in output[0].cpu()]
 
     def summarise(self, totals: Totals) -> Summary:
-        return scores.summarise(totals, self.job.data)
+        return scores.summarise(totals, self.job.data, self.job.model.whole_counts)
 
     def score_sample(self, totals: Totals) -> dict[str, float]:
         return scores.sample_row(totals, self.job.data.category_names)

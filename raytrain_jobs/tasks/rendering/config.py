@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, ReadingSection, largest_divisor
+from raytrain_jobs.config.optimization import DEFAULT_LR, TorchSchedule
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Text, Whole, key_error
 from raytrain_jobs.data.registry import format_key
 
@@ -258,7 +259,7 @@ class RenderingJob(Job):
         """The groups of splats need rates that are far apart. `optimizer.lr` moves them all, as does the batch."""
         if not isinstance(self.model, Splats):
             return {}
-        usual = math.sqrt(self.train.batch_size) / type(self.optimizer).model_fields["lr"].default
+        usual = math.sqrt(self.train.batch_size) / DEFAULT_LR
         factors = {name: 1.0 if name in self.optimizer.group_lr else usual * lr for name, lr in _SPLAT_RATES.items()}
         # A view's exposure has a gradient once an epoch, and at a constant rate it would never settle.
         decays = {"means": self.model.means_decay, "exposures": _EXPOSURE_DECAY}
@@ -294,6 +295,11 @@ class RenderingJob(Job):
         return self
 
     def _check_splats(self, model: Splats) -> None:
+        if self.optimizer.lr is None:
+            raise key_error("optimizer.lr", f"is missing, and splats scale their own rates by it; set {DEFAULT_LR}")
+        if model.noise and isinstance(self.schedule, TorchSchedule):
+            problem = f"is {model.noise}, and needs the rate in advance, which a {self.schedule.name} schedule hides"
+            raise key_error("model.noise", f"{problem}; set it to 0")
         because = "on splats, which have no rays"
         self.loss.refuse_unused("distortion", because=because, section="loss.")
         self.data.refuse_unused(

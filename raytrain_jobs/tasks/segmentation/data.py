@@ -75,6 +75,9 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord], ChoosesRe
         classes = count_classes(config, self.layout, train + val, self._scan.values)
         return {"train": classes[: len(train)], "val": classes[len(train) :]}
 
+    def training_classes(self) -> list[list[int]]:
+        return [[index for index in counts if index >= 0] for counts in self._class_pixels(self.job.data)["train"]]
+
     def _check_classes(self, config: SegDataConfig) -> None:
         by_split = self._class_pixels(config).values()
         trained, validated = ({index for counts in of for index in counts if index >= 0} for of in by_split)

@@ -154,7 +154,7 @@ def test_a_full_size_recipe_takes_a_step(tiny_data, name):
         assert open_clip.is_pretrained_cfg(*encoder.split(":"))
     task = task_of(job, "data.augment.crop=32", "train.batch_size=2", "train.micro_batch_size=2")
     model, samples = task.training.build_model(first_start=True).train(), task.data.training_samples()
-    optimizer = build_optimizer(task.job.optimizer, task.training.parameter_groups(model))
+    optimizer = build_optimizer(task.job, task.training.parameter_groups(model))
     batch, trained = task.data.collate([samples.load(0), samples.load(1)]), optimized_parameters(optimizer)
     first, loss = trained[0].detach().clone(), task.training.step(model, batch).loss
     loss.backward()

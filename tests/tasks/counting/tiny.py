@@ -42,6 +42,10 @@ def _write_discs(root):
         image.save(root / f"images/{number:02d}.png")
     with (root / "points.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
+
+
+def _write_discs_and_clip(root):
+    _write_discs(root)
     write_clip(Path(f"{root}-text"))
 
 
@@ -58,9 +62,28 @@ def _clip_job(root):
     }
 
 
-JOBS = {"clip": _clip_job}
+def _pyramid_job(root):
+    """A feature pyramid and whole counts, on crops near points of samples that are drawn by class."""
+    augment = {"crop": 64, "scale": [1.0, 1.0], "near_points": 0.5, "blur_probability": 0.0, "noise_probability": 0.0}
+    body = {"backbone": "test_resnet", "pretrained": False, "stages": 4, "pyramid": 16, "decoder": [16]}
+    train = {"steps": 8, "batch_size": 6, "micro_batch_size": 2, "validate_every": 100, "precision": "fp32"}
+    return {
+        "task": "counting",
+        "data": {"root": root, "by_category": True, "augment": augment},
+        "model": body | {"downscale": 2, "reduction": 16, "whole_counts": True},
+        "loss": {"ot_weight": 0.0},
+        "optimizer": {"name": "adam", "lr": 0.01},
+        "train": train | {"sample_weights": "balanced"},
+    }
+
+
+def _has_learned(metrics, data):
+    return metrics["mae"] < metrics["baseline_mae"] / 2 and metrics["f1"] > 0.6
+
+
+JOBS = {"clip": _clip_job, "pyramid": _pyramid_job}
 """By name: a function from the data's folder to the job."""
-DATA = {"clip": _write_discs}
+DATA = {"clip": _write_discs_and_clip, "pyramid": _write_discs}
 """By name: a function that writes the data into a folder."""
-LEARNED = {"clip": (70, lambda metrics, data: metrics["mae"] < metrics["baseline_mae"] / 2 and metrics["f1"] > 0.6)}
+LEARNED = {"clip": (70, _has_learned), "pyramid": (100, _has_learned)}
 """By name: the steps to take, and a test of the metrics and the data's folder."""

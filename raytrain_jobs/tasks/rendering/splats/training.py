@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from raytrain_jobs.engine import task
-from raytrain_jobs.engine.optimizers import learning_rate
 from raytrain_jobs.engine.sampling import Plan
+from raytrain_jobs.engine.schedules import learning_rate
 from raytrain_jobs.engine.task import Batch, MovedRows, StepResult, Totals
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.rendering.cameras import face_forward, level_up
@@ -70,7 +70,8 @@ class SplatTraining(ViewTraining):
         config, total = self.config, self._plan.total_steps
         self._degree = None if config.init_from else min(config.sh_degree, step // min(1000, math.ceil(total / 10)))
         if config.noise and step % _NOISE_EVERY == 1:
-            ratio = self.job.optimizer.group_lr.get("means", self.job.optimizer.lr) / self.job.optimizer.lr
+            lr = cast(float, self.job.optimizer.lr)
+            ratio = self.job.optimizer.group_lr.get("means", lr) / lr
             rate = learning_rate(self._plan, step) * ratio * self.job.rate_factors(step / total)["means"]
             mcmc.jitter(model.gaussians, config.noise * rate * math.sqrt(_NOISE_EVERY))
         every, end = config.densify_every or min(100, max(3, total // 60)), config.densify_until * total
