@@ -1,5 +1,6 @@
 import copy
 import gc
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -7,8 +8,13 @@ from pathlib import Path
 import pytest
 
 import raytrain_jobs
+from raytrain_jobs.config.loading import read_job
+from raytrain_jobs.engine.run_setup import open_run, resolve_job
 from raytrain_jobs.runtime.process import GC_THRESHOLDS
+from raytrain_jobs.storage.folder import RunFolder, unique_stamp
+from raytrain_jobs.tasks import build_task
 from tests import buckets
+from tests.engine.gloo import rank_main
 from tests.support import FAKE_AWS, REPOSITORY, TINY_JOBS, write_tiny_data
 
 gc.set_threshold(*GC_THRESHOLDS)
@@ -80,6 +86,30 @@ def toy_job(tmp_path):
         "data": {"root": str(tmp_path)},
         "run": {"workers": 0, "gpu": False, "cpus": 1, "storage": str(tmp_path / "runs")},
     }
+
+
+@pytest.fixture
+def train_on(tmp_path):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["tests.toy", "tests.support", "raytrain_jobs.tasks.segmentation.training", "torch._dynamo"]
+    )
+
+    def train_on(count, job, *overrides, main=rank_main):
+        task = build_task(read_job(job, [f"name=on-{count}", *overrides]))
+        run = RunFolder.at(task.job.run.storage).child(task.job.name)
+        task = resolve_job(task)
+        open_run(task, run)
+        store = tmp_path / f"store-{unique_stamp()}"
+        ranks = [context.Process(target=main, args=(task.job.model_dump(), r, count, store)) for r in range(count)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+        assert [process.exitcode for process in ranks] == [0] * count
+        return run.location
+
+    return train_on
 
 
 @pytest.fixture(autouse=True)

@@ -109,7 +109,7 @@ class RunLogger(Callback):
         self._timings.append((seconds, outcome.data_seconds))
         step_time, data_time = (sum(column) / len(self._timings) for column in zip(*self._timings, strict=True))
         recent = self._state.progress.recent_losses or [outcome.losses]
-        losses = {name: fmean(row[name] for row in recent) for name in outcome.losses}
+        losses = {name: fmean(row[name] for row in recent if name in row) for name in outcome.losses}
         rate, memory = self._task.job.train.batch_size / step_time, peak_memory_bytes(self._worker.device)
         # The time since the start includes validations and saves, which are still to come as well.
         pace = (time.perf_counter() - self._began[0]) / (step - self._began[1])

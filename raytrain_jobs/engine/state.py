@@ -22,14 +22,18 @@ from raytrain_jobs.storage.weights import Snapshot
 class Means(BaseModel):
     sums: dict[str, float] = Field(default_factory=dict)
     count: int = 0
+    absent: dict[str, int] = Field(default_factory=dict)
+    """For how many of the steps each name had no value, as when `train.changes` turns a loss term on."""
 
     def add(self, values: Mapping[str, float]) -> None:
-        self.sums = {name: self.sums.get(name, 0.0) + value for name, value in values.items()}
+        self.absent |= {name: self.count for name in values if name not in self.sums}
+        self.absent |= {name: self.absent.get(name, 0) + 1 for name in self.sums if name not in values}
+        self.sums |= {name: self.sums.get(name, 0.0) + value for name, value in values.items()}
         self.count += 1
 
     def take(self) -> dict[str, float]:
-        means = {name: total / self.count for name, total in self.sums.items()}
-        self.sums, self.count = {}, 0
+        means = {name: total / (self.count - self.absent.get(name, 0)) for name, total in self.sums.items()}
+        self.sums, self.count, self.absent = {}, 0, {}
         return means
 
 

@@ -44,6 +44,7 @@ _SETTINGS = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
 }
 _RELEASE_SECONDS = 5
+_MOST_WAITING = 16  # as in Tune's own random search
 _SAVE_SECONDS = 45  # of the minute that a submitted job gets to stop
 
 
@@ -142,9 +143,11 @@ class _Session:
         self._mailbox, self._queue, self._saved_by = mailbox, Queue(placement, study.queued), math.inf
         search, config = study.search, study.job.tune
         self.judge = Judge(build_scheduler(study.job, search, study.validations), search.metric)
-        # A scheduler that pauses trials for others needs one that waits. The machines then hold it back.
-        has_spare = config.names_scheduler and config.concurrency is None and placement.least == 1
-        self.most_unpaused = concurrency + has_spare
+        self.most_unpaused = concurrency
+        if config.names_scheduler and config.concurrency is None and placement.least == 1:
+            # HyperBand and its like compare live trials, so more are handed out, and the machines hold them back.
+            # A searcher that learns from results is asked as late as can be.
+            self.most_unpaused += _MOST_WAITING if config.search == "random" else 1
         is_judged = config.scheduler not in (None, "pbt")
         ended = [trial.name for trial in search.trials if trial.state != "running" and trial.curve]
         self.replays = ended if is_judged and study.searches_on else []

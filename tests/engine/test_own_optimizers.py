@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.engine.state import Means
 from raytrain_jobs.storage.own_state import pack, unpack
 from tests.support import assert_same_weights, checkpoints, history, status, train_until, weights
 
@@ -86,7 +87,7 @@ CASES = {
     "factored": [own("optimizer", "of_torch", options={"kind": "Adafactor"}), "schedule.name=one_cycle"],
     "nadam": [
         own("optimizer", "of_torch", options={"kind": "NAdam"}, lr=0.3, group_lr={"head": 0.1}),
-        *("schedule={name: plateau, patience: 0, threshold: 0.3, gamma: 0.5}", "train.validate_every=2"),
+        *("schedule={name: plateau, patience: 0, threshold: 0.9, gamma: 0.5}", "train.validate_every=2"),
     ],
     "changes": [
         own("optimizer", "odd", lr=0.01),
@@ -190,6 +191,14 @@ def test_a_change_reaches_the_loss_and_the_augmentation(tiny_job):
     none, crop, _ = (history(run, "train", "loss") for run in runs)
     assert none[:2] == crop[:2] and none[2] != crop[2]
     assert [step for step, _ in history(runs[2], "train", "dice_loss")] == [6, 8]
+
+
+def test_a_mean_is_over_the_steps_that_have_the_value():
+    means = Means()
+    for values in ({"old": 1, "all": 1}, {"old": 2, "all": 2}, {"new": 5, "all": 3}, {"old": 6, "all": 6}):
+        means = Means.model_validate_json(means.model_dump_json())
+        means.add(values)
+    assert means.take() == {"old": 3, "new": 5, "all": 3}
 
 
 def test_any_plain_state_survives_json():
