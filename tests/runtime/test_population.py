@@ -88,7 +88,9 @@ def test_a_population_of_two_workers_a_trial_has_the_weights_of_one_worker_a_tri
 
 @pytest.mark.slow
 def test_a_trial_that_diverges_is_replaced(job):
-    result = raytrain_jobs.tune(job, "tune.space={optimizer.lr: {choice: [0.01]}}", "tune.trials=2", "optimizer.lr=1e30")
+    result = raytrain_jobs.tune(
+        job, "tune.space={optimizer.lr: {choice: [0.01]}}", "tune.trials=2", "optimizer.lr=1e30"
+    )
     assert result.takeovers[0] == {
         "step": 4, "trial": "trial-000", "donor": "trial-001", "params": {"optimizer.lr": 0.01},
     }  # fmt: skip

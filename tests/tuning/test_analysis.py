@@ -42,7 +42,9 @@ def test_the_job_as_written_is_best_if_other_seeds_show_no_gain(toy_job):
 
 def test_effects_rank_what_matters_first_also_where_the_middle_is_best():
     random = np.random.RandomState(0)
-    draws = [{"idle": random.rand(), "kind": random.choice(["a", "b"]).item(), "rate": random.rand()} for _ in range(200)]
+    draws = [
+        {"idle": random.rand(), "kind": random.choice(["a", "b"]).item(), "rate": random.rand()} for _ in range(200)
+    ]
     found = effects(search_of([(one, abs(one["rate"] - 0.5) + 0.12 * (one["kind"] == "a")) for one in draws]))
     assert list(found) == ["rate", "kind", "idle"]
     assert found["rate"] > 0.6 > found["kind"] > 0.1 > found["idle"]
