@@ -11,5 +11,5 @@ model: {backbone: resnet18.a1_in1k, stages: 3, decoder: [64, 64], downscale: 4, 
 loss: {ot_weight: 0.0, count_weight: 6.0}
 optimizer: {name: adamw, lr: 0.001, weight_decay: 0.01}
 schedule: {name: cosine, warmup: 20}
-train: {steps: 600, batch_size: 8, micro_batch_size: 4, validate_every: 600, ema: 0.98}
+train: {steps: 1500, batch_size: 8, micro_batch_size: 4, validate_every: 1500, ema: 0.99}
 run: {workers: auto}

@@ -299,7 +299,11 @@ class Job(Section):
     def why_fixed(self, key: str) -> str | None:
         """Why this dotted key cannot change during a run, if it cannot."""
         if key == "train.ema" and not self.train.ema:
-            return "the job starts without an average; set train.ema"
+            return "an average cannot be turned on or off; keep train.ema above 0 throughout"
+        if key == "optimizer.decay_norms_and_biases" or (
+            key == "optimizer.layer_decay" and not self.optimizer.layer_decay
+        ):
+            return "it would regroup the parameters"
         if key in ("optimizer.name", "schedule.name", "schedule.unit") or key.endswith(".factory"):
             return "what has been learned so far depends on it"
         if not key.startswith(self.changing_keys):

@@ -89,11 +89,14 @@ class OwnCallbacks:
 
     def call(self, hook: str, run: Run) -> str | None:
         """Returns the class of the first that asks to stop."""
-        stopper = None
+        stopper, rates = None, _rates(run.optimizer)
         for callback in self._by_key.values():
             if _has(callback, hook):
                 getattr(callback, hook)(run)
                 stopper = stopper or (type(callback).__name__ if run.wants_stop else None)
+                if hook not in ("before_update", "on_end") and _rates(run.optimizer) != rates:
+                    problem = f"{type(callback).__name__}.{hook} sets a learning rate, which the schedule would replace"
+                    raise InputError(f"{problem}; set it in before_update at every step, or use schedule.factory.")
         return stopper
 
     def states(self) -> dict[str, Any]:
@@ -103,6 +106,10 @@ class OwnCallbacks:
         for key, callback in self._by_key.items():
             if key in states:
                 callback.load_state_dict(states[key])
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group["lr"]) for group in optimizer.param_groups]
 
 
 def _has(callback: object, method: str) -> bool:
@@ -117,6 +124,8 @@ def _build(key: str, entry: OwnCallback, job: Job) -> Any:
     callback = make(**entry.options)
     if not any(_has(callback, hook) for hook in HOOKS):
         raise InputError(f"{what}, which has no hook; give it one of {', '.join(HOOKS)}.")
+    if unknown := [name for name in dir(type(callback)) if name.startswith("on_") and name not in HOOKS]:
+        raise InputError(f"{what}, whose {unknown[0]} would never be called; the hooks are {', '.join(HOOKS)}.")
     if len({_has(callback, method) for method in _STATE_METHODS}) > 1:
         raise InputError(f"{what}, which has only one of {' and '.join(_STATE_METHODS)}; add the other.")
     return callback

@@ -13,6 +13,8 @@ from raytrain_jobs.errors import InputError, explained
 
 def own_metrics(task: TaskParts, device: torch.device) -> "OwnMetrics | None":
     metrics = task.training.build_metrics() if isinstance(task.training, UsesTorchmetrics) else None
+    if metrics is not None and not hasattr(metrics, "items"):
+        raise InputError(f"The task's build_metrics returns a {type(metrics).__name__}; return a dict of torchmetrics.")
     return OwnMetrics(dict(metrics.items()), device) if metrics else None
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from raytrain_jobs.errors import InputError
 Groups = list[dict[str, Any]]
 
 
-def with_a_rate(job: Job) -> Job:
+def with_a_rate(job: Job, usual: float = DEFAULT_LR) -> Job:
     """So that a factory may read `job.optimizer.lr`, also where the job has none."""
-    return job.with_values({"optimizer.lr": job.optimizer.lr or DEFAULT_LR})
+    return job.with_values({"optimizer.lr": job.optimizer.lr or usual})
 
 
 def build_own_optimizer(job: Job, groups: Groups) -> Optimizer:
     given = {parameter for group in groups for parameter in group["params"]}
+    asked = {(key, group[key]) for group in groups for key in ("lr", "weight_decay") if group.get(key)}
     optimizer = with_a_rate(job).call_factory("optimizer.factory", groups)
     what = f"The function of optimizer.factory returns a {type(optimizer).__name__}"
     if not isinstance(optimizer, Optimizer):
@@ -35,6 +37,11 @@ def build_own_optimizer(job: Job, groups: Groups) -> Optimizer:
         raise InputError(f"{what}, which has no weight decay; remove optimizer.weight_decay.")
     if not optimizer.param_groups[0].get("lr"):
         raise InputError(f"{what} without a learning rate; give it one, or set optimizer.lr.")
+    if any("group" not in group for group in optimizer.param_groups):
+        for key, value in sorted(asked):
+            if not any(math.isclose(group.get(key, 0), value, rel_tol=1e-6) for group in optimizer.param_groups):
+                fix = "when you split a group, keep its settings, as in {**group, 'params': some}"
+                raise InputError(f"{what} in which no group has the job's {key} of {value:g}; {fix}.")
     lr = job.optimizer.lr or float(optimizer.param_groups[0]["lr"])
     for group in optimizer.param_groups:  # the factory may have split the groups, or changed their rates
         group.setdefault("group", "")
@@ -60,17 +67,30 @@ def _is_same(value: object, other: object) -> bool:
     return type(value) is type(other) and (value == other) is True
 
 
+def carry_own_state(old: Optimizer, new: Optimizer) -> None:
+    """What belongs to no parameter, and the state of those that are still trained. It empties `old`."""
+    state = dict(old.state)
+    old.state.clear()  # torch cannot list the state of parameters that have been replaced
+    if further := {key: value for key, value in old.state_dict().items() if key not in ("state", "param_groups")}:
+        new.load_state_dict(new.state_dict() | further)
+    trained = {parameter for group in new.param_groups for parameter in group["params"]}
+    new.state.update({key: value for key, value in state.items() if not isinstance(key, Tensor) or key in trained})
+
+
+def with_settings(groups: Groups, changed: Groups) -> Groups:
+    if len(groups) != len(changed):
+        counts = f"{len(groups)} parameter groups, and had {len(changed)} when the run was saved"
+        raise InputError(f"The optimiser has {counts}; undo that change, or pass --fresh.")
+    return [now | settings for now, settings in zip(groups, changed, strict=True)]
+
+
 def own_state(optimizer: Optimizer, as_built: Groups) -> dict[str, Any]:
     state = optimizer.state_dict()
     return state | {"param_groups": changed_settings(state["param_groups"], as_built)}
 
 
 def load_own_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    groups = optimizer.state_dict()["param_groups"]
-    if len(groups) != len(saved["param_groups"]):
-        counts = f"{len(groups)} parameter groups, and had {len(saved['param_groups'])} when the run was saved"
-        raise InputError(f"The optimiser of optimizer.factory has {counts}; undo that change, or pass --fresh.")
-    merged = [now | changed for now, changed in zip(groups, saved["param_groups"], strict=True)]
+    merged = with_settings(optimizer.state_dict()["param_groups"], saved["param_groups"])
     optimizer.load_state_dict(saved | {"param_groups": merged})
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for number, parameter in enumerate(parameters):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.loading import job_at
 from raytrain_jobs.config.optimization import TorchSchedule
 from raytrain_jobs.config.own_code import import_own, references
 from raytrain_jobs.config.section import flatten
@@ -40,9 +41,25 @@ def resolve_job(task: TaskParts) -> TaskParts:
     if found.faults:
         raise found.as_error()
     check_plan(resolved)
+    _check_changes(resolved)
     written, now = (flatten(one.job.model_dump()) for one in (task, resolved))
     filled = tuple(key for key in now if now[key] != written.get(key))
     return replace(resolved, keys_from_data=filled, skipped=tuple((one.file, one.message) for one in found.skipped))
+
+
+def _check_changes(task: TaskParts) -> None:
+    """Against the data, now and not hours into the run."""
+    for change in task.job.train.changes:
+        if not any(key.startswith(("loss.", "data.")) for key in change.values):
+            continue
+        job, what = job_at(task.job, change.step), f"With train.changes, from step {change.step} on"
+        written = flatten(job.model_dump())
+        with collecting() as found, checking(task.data.root):
+            now = flatten(task.rebuilt(job).resolved().job.model_dump())
+        if found.faults:
+            raise InputError(f"{what}: {found.as_error()}")
+        if left := [key for key in change.values if now.get(key) != written.get(key)]:
+            raise InputError(f"{what}, {left[0]} is left to the data; give its value, {now.get(left[0])}.")
 
 
 def check_plan(task: TaskParts) -> None:

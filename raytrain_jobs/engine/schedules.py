@@ -89,12 +89,17 @@ def _build_scheduler(plan: Plan, optimizer: Optimizer, score: Headline) -> LRSch
         return ReduceLROnPlateau(optimizer, mode, config.gamma, config.patience, config.threshold, min_lr=floors)
     lengths = {"steps": plan.total_steps, "steps_per_epoch": plan.steps_per_epoch}
     lengths["epochs"] = math.ceil(plan.total_steps / plan.steps_per_epoch)
-    job = with_a_rate(plan.job).with_values({f"train.{key}": value for key, value in lengths.items()})
+    rates = [float(group["lr"]) for group in groups]
+    job = with_a_rate(plan.job, rates[0]).with_values({f"train.{key}": value for key, value in lengths.items()})
     seed_generators(job.seed, Purpose.SCHEDULE)
     scheduler = job.call_factory("schedule.factory", optimizer)
     what = f"The function of schedule.factory returns a {type(scheduler).__name__}"
     if not isinstance(scheduler, LRScheduler):
         raise InputError(f"{what}; return one of torch.optim.lr_scheduler, or a subclass of its LRScheduler.")
+    is_flat = len({float(group.get("initial_lr", group["lr"])) for group in groups}) < min(2, len(set(rates)))
+    if is_flat and (job.optimizer.group_lr or job.optimizer.layer_decay):
+        fix = "give it each group's, as in max_lr=[group['lr'] for group in optimizer.param_groups]"
+        raise InputError(f"{what} with one rate for all groups, despite optimizer.group_lr or layer_decay; {fix}.")
     if not isinstance(scheduler, ReduceLROnPlateau):
         if getattr(config, "monitor", None) == "loss":
             raise InputError(f"{what}, which takes no score; remove schedule.monitor.")

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from raytrain_jobs.engine.optimizers import build_optimizer, load_optimizer_tensors, optimizer_tensors
 from raytrain_jobs.engine.own_callbacks import OwnCallbacks
-from raytrain_jobs.engine.own_optimizer import changed_settings, group_settings, load_own_state, own_state
+from raytrain_jobs.engine.own_optimizer import (
+    carry_own_state,
+    changed_settings,
+    group_settings,
+    load_own_state,
+    own_state,
+    with_settings,
+)
 from raytrain_jobs.engine.sampling import Plan, same_draws
 from raytrain_jobs.engine.schedules import Schedule
 from raytrain_jobs.engine.task import TaskParts, Totals
@@ -99,11 +106,15 @@ class TrainState:
         """For the parameters that are trained now. Those that stayed keep their state."""
         old, changed = self.optimizer, changed_settings(self.optimizer.param_groups, self._as_built)
         self._build_optimizer()
-        self.optimizer.state.update({p: old.state[p] for p in self.model.parameters() if p in old.state})
         if self._has_own_optimizer:
-            by_name = {group["group"]: settings for group, settings in zip(old.param_groups, changed, strict=True)}
+            carry_own_state(old, self.optimizer)
+        else:
+            self.optimizer.state.update({p: old.state[p] for p in self.model.parameters() if p in old.state})
+        if self._has_own_optimizer or self._task.job.train.callbacks:  # either may change a group's settings
+            pairs = zip(old.param_groups, changed, strict=True)
+            of = {key: settings for group, settings in pairs for key in (group["group"], *group["params"])}
             for group in self.optimizer.param_groups:
-                group.update(copy.deepcopy(by_name.get(group["group"], {})))
+                group.update(copy.deepcopy(next((of[k] for k in (*group["params"], group["group"]) if k in of), {})))
 
     def apply_schedule(self) -> float:
         return self.schedule.apply(self.progress.step, self.progress.monitored)
@@ -113,6 +124,8 @@ class TrainState:
         states, tensors = self.callbacks.states(), dict[str, Tensor]()
         if self._has_own_optimizer:
             states["optimizer.factory"] = own_state(self.optimizer, self._as_built)
+        elif self._task.job.train.callbacks:
+            states["optimizer"] = changed_settings(self.optimizer.param_groups, self._as_built)
         return {key: pack(state, tensors, f"For {key}, state_dict()") for key, state in states.items()}, tensors
 
     def restart_average(self) -> None:
@@ -176,6 +189,8 @@ class TrainState:
         own = {key: unpack(packed, part("own/")) for key, packed in snapshot.values.get("own", {}).items()}
         if self._has_own_optimizer:
             load_own_state(self.optimizer, own["optimizer.factory"])
+        elif "optimizer" in own:
+            self.optimizer.param_groups[:] = with_settings(self.optimizer.param_groups, own["optimizer"])
         self.callbacks.load_states(own)
         if self.average is not None:
             self.average.load_state_dict(part("average/"))

@@ -130,20 +130,24 @@ class Stages(nn.Module):
         self, name: str, pretrained: bool, stride: int, dilate_to: int, stages: int | None = None, bands: int = 3
     ) -> None:
         super().__init__()
+        if is_plain_vit(name):
+            raise InputError(f"model.pyramid is set, but {name} is a plain ViT, which has one resolution; remove it.")
         options, _ = _workable_options(name, dilate_to, stages)
         with torch.device("meta"):
             last: Any = timm.create_model(name, **options).feature_info
         count = last.out_indices[0] % len(last) + 1
         kept = [number for number in range(count) if last.reduction(number) >= stride]
         if len({last.reduction(number) for number in kept}) < 2:
-            problem = f"model.pyramid is set, but {name} has no two resolutions of {stride} pixels or coarser"
-            raise InputError(f"{problem}; remove it, lower model.reduction, or use more model.stages of a CNN or Swin.")
+            problem = f"model.pyramid is set, but {name} has only one resolution of {stride} pixels or coarser here"
+            raise InputError(f"{problem}; remove it, or use a model.reduction of 8 and model.stages of 4 or more.")
         with pretrained_options(name, pretrained) as source:
             options = options | source | {"out_indices": kept}
             features: Any = timm.create_model(name, pretrained=pretrained, in_chans=bands, **options)
         self.features = features
         self.channels: list[int] = features.feature_info.channels()
         self.cell: int = features.feature_info.reduction()[-1]
+        self.zoom: int = features.feature_info.reduction()[0] // stride
+        """From the finest map to `stride`."""
 
     def forward(self, images: Tensor) -> list[Tensor]:
         is_last_axis = getattr(self.features, "output_fmt", None) == "NHWC"
@@ -225,6 +229,8 @@ def build_backbone(
 
 def _workable_options(name: str, dilate_to: int, stages: int | None) -> tuple[dict[str, Any], bool]:
     base: dict[str, Any] = {"features_only": True, "out_indices": (-1 if stages is None else stages - 1,)}
+    if stages and _problem_with(name, **base) and not _problem_with(name, features_only=True):
+        raise InputError(f"model.stages is {stages}, but {name} has fewer; lower it.")
     if dilate_to < 32 and _problem_with(name, **base, output_stride=dilate_to) is None:
         return base | {"output_stride": dilate_to}, True
     return base | any_size_options(name, base), False
@@ -238,7 +244,7 @@ def any_size_options(name: str, base: dict[str, Any]) -> dict[str, Any]:
             return extra
     raise InputError(
         f"model.backbone is {name}, which does not give such features at any image size "
-        f"({_problem_with(name, **base)}); choose another, such as a ResNet, ConvNeXt, Swin or ViT."
+        f"({_problem_with(name, **base)}); choose another, such as resnet50, convnext_tiny or vit_small_patch16_224."
     )
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from itertools import chain
+from typing import Any
 
+from timm.models import EfficientNetFeatures, MobileNetV3Features
 from torch import nn
 
 from raytrain_jobs.errors import InputError
@@ -17,19 +19,29 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_block else _blocks(child)
 
 
+def _unused(body: nn.Module) -> set[nn.Parameter]:
+    """timm keeps the stages of an EfficientNet or MobileNet that come after the last one asked for."""
+    features: Any = getattr(body, "features", None)
+    if not isinstance(features, EfficientNetFeatures | MobileNetV3Features):
+        return set()
+    last = features.feature_info.get("stage")[-1]  # counted from 1, after the stem
+    return set(features.blocks[last:].parameters())
+
+
 def _by_depth(body: nn.Module, key: str) -> list[list[nn.Parameter]]:
     """The stem or embeddings, and then each block, for the job key `key`.
 
     A layer between blocks goes with the next one, and the final norm with the last.
     """
-    blocks = [own for block in _blocks(body) if (own := list(block.parameters()))]
+    unused = _unused(body)
+    blocks = [own for block in _blocks(body) if (own := [one for one in block.parameters() if one not in unused])]
     if not blocks:
         raise InputError(f"{key} is set, but model.backbone is not made of blocks; remove it, or use a ViT or ResNet.")
     depth_of = {parameter: depth for depth, own in enumerate(blocks, 1) for parameter in own}
     groups: list[list[nn.Parameter]] = [[] for _ in range(len(blocks) + 1)]
     following = 0
     for parameter in body.parameters():
-        groups[depth_of.get(parameter, following)].append(parameter)
+        groups[0 if parameter in unused else depth_of.get(parameter, following)].append(parameter)
         if parameter in depth_of:
             following = min(depth_of[parameter] + 1, len(blocks))
     return groups

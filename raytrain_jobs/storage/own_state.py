@@ -1,6 +1,6 @@
 """The state of a user's object as JSON and tensors, so that a checkpoint holds no pickle."""
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -22,15 +22,17 @@ def pack(value: Any, tensors: dict[str, Tensor], where: str) -> Any:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         tensors[name := str(len(tensors))] = value
         return {"tensor": name}
-    if isinstance(value, dict):
+    if isinstance(value, Counter):
+        return {"counter": pack(dict(value), tensors, where)}
+    if isinstance(value, dict) and not isinstance(value, defaultdict):
         return {"dict": [[pack(k, tensors, where), pack(v, tensors, f"{where}[{k!r}]")] for k, v in value.items()]}
     for kind, collection in _COLLECTIONS.items():
-        if isinstance(value, collection):
+        if isinstance(value, collection) and not hasattr(value, "_fields"):  # a named tuple would lose its names
             items = [pack(item, tensors, f"{where}[{place}]") for place, item in enumerate(value)]
             return {kind: items} | ({"maxlen": value.maxlen} if kind == "deque" else {})
     raise InputError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold; keep to dense tensors, numeric "
-        "arrays, numbers, text and None, in dicts, lists, tuples, sets and deques."
+        "arrays, numbers, text and None, in plain dicts, lists, tuples, sets and deques."
     )
 
 
@@ -42,6 +44,8 @@ def unpack(packed: Any, tensors: dict[str, Tensor]) -> Any:
             return unpack(tensor, tensors).numpy()
         case {"scalar": tensor}:
             return unpack(tensor, tensors).numpy()[()]
+        case {"counter": counts}:
+            return Counter(unpack(counts, tensors))
         case {"dict": pairs}:
             return {unpack(key, tensors): unpack(value, tensors) for key, value in pairs}
         case {"deque": items, "maxlen": most}:

@@ -207,6 +207,8 @@ class Search(BaseModel):
             return next(trial for trial in self.trials if trial.name == self.verdict.best)
         scored = [trial for trial in self.trials if self.score(trial) is not None and trial.state != "failed"]
         candidates = [trial for trial in scored if trial.state == "finished"] or scored
+        if self.judged_step:  # in a population, no trial is stopped for being poor
+            candidates += scored
         return (max if self.mode == "max" else min)(candidates, key=lambda t: self.score(t) or 0.0, default=None)
 
     def row(self, trial: Trial) -> dict[str, Any]:

@@ -16,7 +16,9 @@ _LEAST_TRIALS = 6
 def _finalists(job: Job, search: Search) -> list[Trial]:
     finished = [trial for trial in search.trials if trial.state == "finished" and trial.curve]
     changed = [trial for trial in finished if search.first_params(trial) or trial.changes]
-    return sorted(changed, key=lambda trial: -search.sign * (search.score(trial) or 0.0))[: job.tune.finalists]
+    changed.sort(key=lambda trial: -search.sign * (search.score(trial) or 0.0))
+    recipes = [(search.first_params(trial), trial.changes) for trial in changed]
+    return [trial for place, trial in enumerate(changed) if recipes[place] not in recipes[:place]][: job.tune.finalists]
 
 
 def wanted_repeats(job: Job, search: Search) -> list[Repeat]:

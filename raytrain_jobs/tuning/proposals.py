@@ -29,9 +29,8 @@ class Proposer:
         self._as_written = {key: value_at(filled, key) for key in space if has_key(filled, key)}
         grids = {key: dimension.values for key, dimension in space.items() if dimension.grid}
         self._has_draws = len(grids) < len(space)
-        points = [dict(zip(grids, point, strict=True)) for point in product(*grids.values())]
-        self._grid = [point for point in points if point != self._as_written]
-        most = 1 + len(self._grid)
+        self._grid = [dict(zip(grids, point, strict=True)) for point in product(*grids.values())]
+        most = 1 + sum(point != self._as_written for point in self._grid)
         if not self._has_draws:  # points that differ only in keys that do not apply are one
             points = [self._as_written, *map(self._applying, self._grid)]
             self._grid = [point for place, point in enumerate(points) if point not in points[:place]][1:]
@@ -56,12 +55,18 @@ class Proposer:
         random = np.random.RandomState([self._job.seed % 2**32, number])
         if self._job.tune.search != "random":
             return self._ask(search, random)
-        for _ in range(MOST_DRAWS):
-            drawn = draw_all(self._job.tune.space, random) if self._has_draws else {}
-            params = drawn | self._grid[(number - 1) % len(self._grid)]
-            with suppress(InputError):
-                return applied(self._values, params)[1]
-        return params
+        valid, tried = [], [trial.params for trial in search.trials]
+        for later in range(len(self._grid)):  # a point at which no drawn key applies is soon used up
+            point = self._grid[(number - 1 + later) % len(self._grid)]
+            for _ in range(MOST_DRAWS if self._has_draws else 1):
+                params = (draw_all(self._job.tune.space, random) if self._has_draws else {}) | point
+                with suppress(InputError):
+                    valid.append(applied(self._values, params)[1])
+                    if valid[-1] not in tried:
+                        return valid[-1]
+            if not valid:
+                return params
+        return valid[0]
 
     def _ask(self, search: Search, random: np.random.RandomState) -> Params | None:
         """The searcher is told all from the record, so a continued search needs none of its saved state."""

@@ -27,6 +27,8 @@ def write_results(study: Study) -> None:
     study.record()
     if study.job.tune.repeats and search.state == "finished" and not search.verdict:
         log.warning("tune.repeats gives no verdict: the job as written and a finalist must finish with every seed.")
+    if (found := search.verdict) and found.gain <= 0 and found.best == found.finalist:
+        log.warning("The job as written is no worse than %s, but no trial has kept it: train it.", BEST_JOB_FILE)
     for run in (records.trial_folder(folder, trial) for trial in (*search.trials, *search.repeats)):
         if run.is_run and records.read_status(run).state == "running":  # Tune ends a trial without warning
             records.record_state(run, "stopped")

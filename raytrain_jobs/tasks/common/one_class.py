@@ -73,7 +73,7 @@ class OneClassParts(TaskParts):
         return self.of(task)
 
     def rebuilt(self, job: Job) -> Self:
-        return self.of(cast(Task, type(self.data)(job)))
+        return self.of(cast(Task, type(self.data)(job))).resolved()  # for the attributes that `resolve` sets
 
     def with_precision(self, precision: str) -> Self:
         self.data.job.train.precision = precision

@@ -19,6 +19,7 @@ from raytrain_jobs.data.scan import image_sizes
 from raytrain_jobs.engine.evaluation import checksum
 from raytrain_jobs.engine.task import Batch, Samples, Suggestions
 from raytrain_jobs.errors import InputError, name_some
+from raytrain_jobs.models.backbones import is_plain_vit
 from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
 from raytrain_jobs.tasks.counting.clip_text import text_width
 from raytrain_jobs.tasks.counting.config import CountAugmentConfig, CountDataConfig, CountingJob
@@ -124,19 +125,23 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         ]
 
     def suggest(self) -> Suggestions:
-        model = self.job.model
+        model, loss = self.job.model, self.job.loss
+        is_vit = is_plain_vit(model.backbone)
+        is_gentle = is_vit or model.wants_plain_vit
+        has_transport = model.head != "zip" and loss.count_term == "dmcount" and not loss.factory
         return super().suggest() | {
             **{key: (value, "another reading is plausible") for key, value in self.layout.choices.items()},
             "data.augment.scale": ([0.85, 1.25], ""),
             "data.augment.overshoot": (0.6, "shows the edges more often"),
             "model.stages": (4, ""),
             **({} if model.head == "clip" else {"model.decoder": ([64], "")}),
+            **({"optimizer.lr": (1e-4, "as in the published recipes for ViTs and CLIP")} if is_gentle else {}),
             **(
-                {"optimizer.lr": (1e-4, "as in the published recipes for ViTs and CLIP")}
-                if model.wants_plain_vit
+                {"model.final_norm": (True, "keeps the ViT's last LayerNorm")}
+                if is_vit and not model.wants_plain_vit
                 else {}
             ),
-            "loss.ot_weight": (0.02, ""),
+            **({"loss.ot_weight": (0.02, "")} if has_transport else {}),
             "train.ema": (0.99, ""),
         }
 

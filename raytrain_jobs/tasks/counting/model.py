@@ -125,14 +125,17 @@ class _OwnBackbone(nn.Module):
 
 
 class _Pyramid(nn.Module):
-    """Projects each of the backbone's stages, and adds them at the resolution of the first."""
+    """Projects each of the backbone's stages, and adds them at `zoom` times the resolution of the first."""
 
-    def __init__(self, channels: list[int], width: int) -> None:
+    def __init__(self, channels: list[int], width: int, zoom: int) -> None:
         super().__init__()
+        self._zoom = zoom
         self.laterals = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in channels)
 
     def forward(self, stages: list[Tensor]) -> Tensor:
         finest, *coarser = (lateral(stage) for lateral, stage in zip(self.laterals, stages, strict=True))
+        if self._zoom > 1:
+            finest = backbones.resize(finest, tuple(self._zoom * side for side in finest.shape[-2:]))
         return sum((backbones.resize(stage, finest.shape[-2:]) for stage in coarser), finest).relu()
 
 
@@ -155,7 +158,7 @@ def _build_decoder(config: CountModelConfig, body: Any) -> tuple[nn.Sequential, 
     decoder, layers = nn.Sequential(), [(outputs, 3) for outputs in config.decoder or []]
     width = config.pyramid or body.channels
     if config.pyramid:
-        decoder.append(_Pyramid(body.channels, width))
+        decoder.append(_Pyramid(body.channels, width, body.zoom))
     if (layers[-1][0] if layers else width) > _WIDEST_FEATURES and config.head in ("classification", "zip"):
         layers.append((_WIDEST_FEATURES, 1))
     for outputs, kernel in layers:

@@ -76,15 +76,20 @@ def choose_recipe(job: SegmentationJob, labels: LabelProfile, given: Collection[
         return any(key.startswith(prefixes) for key in given if key not in job.inference_keys)
 
     has_gpu = torch.cuda.is_available() if job.run.gpu == "auto" else job.run.gpu
+    with_unet = {"model.pretrained", "model.freeze_backbone", "model.norm", *job.inference_keys}
+    with_unet |= {"model.architecture"} if job.model.architecture == "unet" else set()
+    takes_unet = all(key in with_unet for key in given if key.startswith("model."))
     if job.model.architecture in ("conv", "linear"):
         why, recipe = (
             "You chose a ViT or a head for one",
             _vit(job, labels, has_gpu, job.model.backbone if is_given("model.backbone") else _DINOV2),
         )
+    elif takes_unet and (unfit := _against_vit(job, labels)):
+        why, recipe = f"{unfit}, so this is a U-Net", _unet(labels, has_gpu)
+        if is_given("optimizer.name", "optimizer.factory"):
+            del recipe["optimizer.lr"]
     elif is_given("model.", "optimizer."):
         why, recipe = "You set keys of the model or the optimiser, so the others have general values", {}
-    elif unfit := _against_vit(job, labels):
-        why, recipe = f"{unfit}, so this is a U-Net", _unet(labels, has_gpu)
     else:
         # Not DINOv2 unasked: its keys would refuse overrides that such a job has always taken, such as a U-Net.
         why, recipe = "The images are photographs and most classes are broad, so this is an FPN", {}
@@ -96,6 +101,8 @@ def choose_recipe(job: SegmentationJob, labels: LabelProfile, given: Collection[
 
     if recipe and not is_given("schedule.", "train.steps", "train.epochs"):
         recipe["schedule.warmup"] = (20, "")
+    if job.model.pretrained and not job.model.freeze_backbone and is_plain_vit(job.model.backbone):
+        recipe.setdefault("optimizer.group_lr.body", (0.0001, "the backbone's rate"))
     if is_given("data.augment.method"):  # it gives the scale another meaning
         recipe.pop("data.augment.scale", None)
     if hard := [
