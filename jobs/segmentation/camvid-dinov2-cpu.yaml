@@ -1,5 +1,5 @@
 # raytrain-jobs train jobs/segmentation/camvid-dinov2-cpu.yaml data.root=path/to/CamVid
-# CamVid (SegNet edition) on DINOv2-small, in about 13 CPU-minutes. Scores: docs/performance.md.
+# CamVid (SegNet edition) on DINOv2-small, in about 20 CPU-minutes. Scores: docs/performance.md.
 name: camvid-dinov2-cpu
 task: segmentation
 data:
@@ -14,5 +14,5 @@ model:
 loss: {dice: 1.0, class_weights: [1, 1, 3, 1, 1, 1, 2, 1.5, 1, 2, 2]}
 optimizer: {name: adamw, lr: 0.0015, group_lr: {body: 0.0001}}
 schedule: {name: poly, warmup: 20}
-train: {steps: 440, batch_size: 4, micro_batch_size: 2, validate_every: 440}
+train: {steps: 640, batch_size: 4, micro_batch_size: 2, validate_every: 640}
 run: {workers: auto}

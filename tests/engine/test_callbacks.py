@@ -42,7 +42,7 @@ class Diary(extend.Callback):
 
 
 class Meddler:
-    """No subclass. It draws, keeps a state, changes gradients, freezes, runs the model, and stops on one worker."""
+    """No subclass. It draws, keeps a state, changes gradients and a group, freezes, and stops on one worker."""
 
     def __init__(self, stop_at=None):
         self.stop_at, self.total, self.steps = stop_at, torch.zeros(()), []
@@ -59,6 +59,8 @@ class Meddler:
         run.log("steps", len(self.steps))
         if run.step in (3, 7):
             run.model.body[0].requires_grad_(run.step == 7)
+        if run.step == 2:
+            run.optimizer.param_groups[-1]["betas"] = (0.5, 0.9)
         run.model(torch.randn(4, 3))  # which moves batch norm's statistics
         run.model.eval()
         if run.step == self.stop_at and run.is_main:
@@ -127,6 +129,16 @@ class Mistyped:
         pass
 
 
+class HalfMistyped(Spoiler):
+    def on_epoch_end(self, run):
+        pass
+
+
+class Slower(extend.Callback):
+    def after_step(self, run):
+        run.optimizer.param_groups[0]["lr"] /= 2
+
+
 class Forgetful(Spoiler):
     def state_dict(self):
         return {"count": 1}
@@ -146,6 +158,8 @@ class Wordy(extend.Callback):
     ("override", "sentence"),
     [
         (callbacks("Mistyped"), r"train.callbacks\[0\] is .*Mistyped, which has no hook; give it one of on_start"),
+        (callbacks("HalfMistyped"), "whose on_epoch_end would never be called"),
+        (callbacks("Slower"), "Slower.after_step sets a learning rate.*set it in before_update"),
         (callbacks("Forgetful"), "only one of state_dict and load_state_dict"),
         (callbacks("Meddler", stop=3), "does not take its options .*'stop'"),
         (callbacks("Unsaveable"), r"train.callbacks\[0\], state_dict\(\)\['files'\]\[0\] is a PosixPath"),

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import deque
+from collections import Counter, defaultdict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -41,6 +41,20 @@ class Odd(torch.optim.Optimizer):
             group["travelled"] += group["lr"]
 
 
+class Counting(torch.optim.SGD):
+    """It keeps a state that belongs to no parameter."""
+
+    def step(self, closure=None):
+        self.state["all"]["steps"] = self.state["all"].get("steps", 0) + 1
+        super().step()
+
+
+class Freezer:
+    def after_step(self, run):
+        run.log("steps", run.optimizer.state["all"]["steps"])
+        run.model.body.requires_grad_(run.step not in (3, 4))
+
+
 def of_torch(job, groups):
     options = dict(job.optimizer.options)
     return getattr(torch.optim, options.pop("kind"))(groups, **options)
@@ -48,6 +62,10 @@ def of_torch(job, groups):
 
 def odd(job, groups):
     return Odd(groups, **job.optimizer.options)
+
+
+def counting(job, groups):
+    return Counting(groups, lr=0.01, momentum=0.9)
 
 
 def chained(job, optimizer):
@@ -109,6 +127,14 @@ def test_it_resumes_exactly_and_on_any_worker_count(toy_job, train_on, case):
         assert rates(run) == rates(unbroken)
     assert len(set(rates(unbroken))) > 2
     assert sorted(file.suffix for file in checkpoints(resumed)[-1].iterdir()) == [".json", ".json", ".safetensors"]
+
+
+def test_freezing_keeps_the_state_that_belongs_to_no_parameter_and_resumes_exactly(toy_job):
+    overrides = (own("optimizer", "counting"), f"train.callbacks=[{__name__}:Freezer]", "run.log_every=1")
+    unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
+    assert history(unbroken, "callback", "steps") == [(step, step) for step in range(1, 13)]
+    train_until(4, toy_job, *overrides)
+    assert_same_weights(raytrain_jobs.train(toy_job, *overrides).run, unbroken)
 
 
 def test_an_own_adam_is_the_built_in_one_with_its_groups_and_weight_decay(toy_job):
@@ -193,6 +219,13 @@ def test_a_change_reaches_the_loss_and_the_augmentation(tiny_job):
     assert [step for step, _ in history(runs[2], "train", "dice_loss")] == [6, 8]
 
 
+def test_a_change_that_does_not_fit_the_data_is_refused_at_the_start(tiny_job, tmp_path):
+    with pytest.raises(InputError, match=r"loss\.class_weights"):
+        change = "train.changes=[{step: 4, values: {loss.class_weights: [1, 1, 1, 1, 1, 1, 1, 1, 1]}}]"
+        raytrain_jobs.train(tiny_job("segmentation"), change)
+    assert not (tmp_path / "runs").exists()
+
+
 def test_a_mean_is_over_the_steps_that_have_the_value():
     means = Means()
     for values in ({"old": 1, "all": 1}, {"old": 2, "all": 2}, {"new": 5, "all": 3}, {"old": 6, "all": 6}):
@@ -203,10 +236,24 @@ def test_a_mean_is_over_the_steps_that_have_the_value():
 
 def test_any_plain_state_survives_json():
     state = {0: (1, [math.inf, None]), ("a", 1): {"x"}, "recent": deque([1.5], 3), "tensor": "text"}
-    state |= {"array": np.arange(4, dtype=np.int16).reshape(2, 2), "scalar": np.float32(0.1)}
+    state |= {"array": np.arange(4, dtype=np.int16).reshape(2, 2), "scalar": np.float32(0.1), "seen": Counter("aab")}
     tensors = {}
     back = unpack(json.loads(json.dumps(pack(state, tensors, "state"))), tensors)
     assert repr(back) == repr(state)
+
+
+@pytest.mark.parametrize("state", [defaultdict(list), namedtuple("Pair", "a b")(1, 2)])
+def test_a_state_that_would_come_back_as_another_type_is_refused(state):
+    with pytest.raises(InputError, match=f"state is a {type(state).__name__}"):
+        pack(state, {}, "state")
+
+
+def flat(job, optimizer):
+    return lr_scheduler.OneCycleLR(optimizer, 0.1, job.train.steps)
+
+
+def regrouped(job, groups):
+    return torch.optim.SGD([parameter for group in groups for parameter in group["params"]], lr=0.5)
 
 
 def unsaveable(job, groups):
@@ -233,6 +280,11 @@ def nothing(job, given):
         ([own("optimizer", "nothing")], "optimizer.factory returns a NoneType; return a torch.optim.Optimizer"),
         ([own("optimizer", "lbfgs")], "LBFGS, which repeats the forward pass"),
         ([own("optimizer", "partial")], "other parameters than those of its `groups`"),
+        ([own("optimizer", "regrouped", lr=0.01)], "no group has the job's lr of 0.01; when you split a group"),
+        (
+            [own("schedule", "flat"), "optimizer.group_lr.head=0.5"],
+            "one rate for all groups, despite optimizer.group_lr",
+        ),
         ([own("optimizer", "odd", weight_decay=0.1)], "no weight decay; remove optimizer.weight_decay"),
         ([own("optimizer", "odd", group_lr={"head": 0.1})], "group_lr .* has no effect without optimizer.lr"),
         ([own("optimizer", "odd", momentum=0.5)], "optimizer.momentum is 0.5, but does not apply"),
@@ -250,6 +302,8 @@ def nothing(job, given):
         ),
         (["train.changes=[{step: 2, values: {model.dropout: 0.1}}]"], "has model.dropout, which cannot change"),
         (["train.changes=[{step: 2, values: {optimizer.name: sgd}}]"], "has optimizer.name, which cannot change"),
+        (["train.changes=[{step: 2, values: {train.ema: 0.9}}]"], "an average cannot be turned on or off"),
+        (["train.changes=[{step: 2, values: {optimizer.decay_norms_and_biases: false}}]"], "would regroup"),
         (["train.changes=[{step: 2, values: {optimizer.lr: -1}}]"], "from step 2 on: optimizer.lr is -1"),
         (["train.changes=[{step: 2, values: {}}, {step: 1, values: {}}]"], "list them in rising order"),
     ],

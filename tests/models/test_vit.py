@@ -140,6 +140,14 @@ def test_only_the_last_blocks_are_trained(backbone, trained):
     ]
 
 
+@pytest.mark.parametrize("backbone", ["test_efficientnet", "mobilenetv3_small_050"])
+def test_the_last_blocks_are_those_that_the_kept_stages_use(backbone):
+    model = {"backbone": backbone, "pretrained": False, "stages": 3, "trainable_blocks": 1, "bins": "none"}
+    body = build_task({"task": "counting", "data": {"root": "."}, "model": model}).training.build_model(False).body
+    body(torch.rand(2, 3, 32, 32)).sum().backward()
+    assert {parameter.grad is None for parameter in body.parameters() if parameter.requires_grad} == {False}
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

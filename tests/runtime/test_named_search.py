@@ -1,6 +1,7 @@
 """Searchers and schedulers that a job names, and repeats, on real Ray Tune."""
 
 import json
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -24,7 +25,7 @@ class StopsAt(FIFOScheduler):
         self.step, self.notes = step, notes
 
     def on_trial_result(self, tune_controller, trial, result):
-        with open(self.notes, "a") as file:
+        with Path(self.notes).open("a") as file:
             print(json.dumps([trial.config["name"], result["step"], result[self.metric]]), file=file)
         return self.STOP if result["step"] >= self.step else self.CONTINUE
 

@@ -54,3 +54,9 @@ def test_a_choices_effect_is_kruskal_and_walliss_eta_squared():
     groups = {"a": [1, 2, 5, 4.5], "b": [3, 7, 8, 6.5], "c": [4, 6, 9, 10]}
     found = effects(search_of([({"kind": kind}, score) for kind, scores in groups.items() for score in scores]))
     assert found["kind"] == pytest.approx((stats.kruskal(*groups.values()).statistic - 3 + 1) / (12 - 3), abs=1e-3)
+
+
+def test_a_recipe_that_was_tried_twice_is_one_finalist(toy_job):
+    job = build_task(toy_job | {"tune": {"repeats": 2, "finalists": 2}}).job
+    search = search_of([({"optimizer.lr": rate}, score) for rate, score in ((0.02, 3), (0.1, 1), (0.1, 1), (0.3, 2))])
+    assert {repeat.of for repeat in wanted_repeats(job, search)} == {None, "trial-1", "trial-3"}

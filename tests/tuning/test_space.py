@@ -111,3 +111,16 @@ def test_a_choice_may_be_a_whole_section(toy_job, search):
         ("one_cycle", 0, None), ("step", 0, 3),
     }  # fmt: skip
     assert [getattr(one, "gamma", None) for one in schedules] == [params.get("schedule.gamma") for params in tried]
+
+
+def test_a_grid_beside_a_drawn_key_that_the_job_lacks_repeats_no_trial(toy_job):
+    space = {"optimizer.name": {"grid": ["adam", "sgd"]}, "optimizer.momentum": {"uniform": [0.5, 0.9]}}
+    first, *others = proposals(toy_job, {"space": space, "trials": 6})
+    assert first == {"optimizer.name": "adam"}
+    assert len({params["optimizer.momentum"] for params in others}) == 5
+
+
+def test_a_built_in_schedule_may_be_tried_against_the_jobs_own(toy_job):
+    job = toy_job | {"schedule": {"factory": "tests.engine.test_own_optimizers:chained"}}
+    tried = proposals(job, {"space": {"schedule.name": {"grid": ["cosine", "custom"]}}})
+    assert [build_task(applied(job, params)[0]).job.schedule.name for params in tried] == ["custom", "cosine"]

@@ -153,6 +153,14 @@ def test_points_follow_their_heads_through_crops_and_flips(size):
         assert (sample["image"][0, rows, columns] > 200).all()
 
 
+@pytest.mark.parametrize("share", [0.0, 0.4, 1.0])
+def test_that_share_of_the_crops_is_drawn_near_a_point(share):
+    random.seed(0)
+    sample = {"image": torch.zeros(3, 400, 600, dtype=torch.uint8), "points": torch.tensor([[590.5, 70.5]])}
+    holding = [len(augment(sample, plain(crop=32, near_points=share))["points"]) for _ in range(200)]
+    assert sum(holding) / 200 == pytest.approx(share, abs=0.1 if share < 1 else 0)
+
+
 def test_no_head_is_lost_at_an_edge_or_in_a_flip():
     task = task_for(".")
     points = torch.tensor([[0, 0], [0, 0], [31.99, 31.99], [0, 31.99], [16, 8]])

@@ -71,6 +71,13 @@ def test_what_does_not_suit_a_vit_gets_a_unet(tmp_path, mask, bands, reason, is_
     assert reason in text
 
 
+@pytest.mark.parametrize("override", ["model.architecture=unet", "optimizer.weight_decay=0.01"])
+def test_a_key_that_goes_with_the_recipe_for_thin_classes_keeps_it(tmp_path, override):
+    asked, unasked = written(tmp_path / "asked", cracks(), override)[0], written(tmp_path / "unasked", cracks())[0]
+    keys = ("model.architecture", "data.augment.crop", "train.steps")
+    assert [asked[key] for key in keys] == [unasked[key] for key in keys]
+
+
 def test_a_gpu_gets_longer_training_and_with_many_images_the_whole_backbone(tmp_path, monkeypatch):
     few = written(tmp_path / "few", street(), "run.gpu=true", CONV)[0]
     monkeypatch.setattr(recipes, "_MANY_IMAGES", 2)
