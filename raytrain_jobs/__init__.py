@@ -12,11 +12,13 @@ from raytrain_jobs.version import __version__
 if TYPE_CHECKING:
     from raytrain_jobs.commands.cross_validation import cross_validate
     from raytrain_jobs.commands.doctor import doctor
+    from raytrain_jobs.commands.predicting import predict
     from raytrain_jobs.commands.preparing import check, init
     from raytrain_jobs.commands.runs import report, runs
+    from raytrain_jobs.commands.scoring import eval
     from raytrain_jobs.commands.submit import submit
     from raytrain_jobs.commands.submitted import fetch, logs, status, stop
-    from raytrain_jobs.commands.trained_models import eval, export, load, predict
+    from raytrain_jobs.commands.trained_models import export, load
     from raytrain_jobs.commands.training import demo, drill, train
     from raytrain_jobs.commands.tune import tune
     from raytrain_jobs.commands.view import view
@@ -28,7 +30,9 @@ __all__ += ["cross_validate", "doctor", "fetch", "logs", "status", "stop", "view
 _MODULES = {
     "preparing": ("init", "check"),
     "training": ("train", "demo", "drill"),
-    "trained_models": ("eval", "predict", "export", "load"),
+    "scoring": ("eval",),
+    "predicting": ("predict",),
+    "trained_models": ("export", "load"),
     "cross_validation": ("cross_validate",),
     "doctor": ("doctor",),
     "runs": ("runs", "report"),

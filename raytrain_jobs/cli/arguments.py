@@ -100,6 +100,7 @@ def eval(
     /,
     *overrides: str,
     split: str = "val",
+    workers: int = 0,
     weights: Which = "best",
     refuse_code: Refuse = False,
     json: Json = False,
@@ -110,6 +111,7 @@ def eval(
         run: A run folder, or a search's for its best trial.
         overrides: Where the data is and how inference runs, as key=value: data.root=other.
         split: train, val, test or all.
+        workers: Spread the samples over this many Ray workers; 0 scores in this process.
     """
 
 
@@ -124,24 +126,32 @@ def predict(
     seconds: float | None = None,
     width: int | None = None,
     probabilities: bool = False,
+    polygons: str | None = None,
     points: bool = False,
+    regions: str | None = None,
+    no_overlays: bool = False,
+    fresh: bool = False,
     workers: int = 0,
     weights: Which = "best",
     refuse_code: Refuse = False,
     json: Json = False,
 ) -> None:
-    """Write a run's predictions for new input.
+    """Write a run's predictions for new input. The same command continues one that was interrupted.
 
     Args:
-        input: An image or a folder of images, as a path or URI; for rendering, a JSON file of cameras.
+        input: An image, a video or a folder of images, as a path or URI; for rendering, a JSON file of cameras.
         overrides: How inference runs, as key=value: model.window=512.
-        out: The folder to write into; for a video of a rendering run, an .mp4 file.
+        out: The folder or bucket to write into; for a video of a rendering run, an .mp4 file.
         orbit: For rendering, write a turntable animation. It needs no input.
         fly_through: For rendering, write a video along the training cameras.
         seconds: The length of that video, or of an orbit's.
         width: Of a video, in pixels; by default as it was trained, or as a camera path says.
         probabilities: For segmentation, also write each class's probabilities.
+        polygons: For segmentation, also write the masks as geojson or coco, and each class's area.
         points: For counting, also write where the objects are.
+        regions: For counting, a GeoJSON or LabelMe file of zones, each of which gets a count.
+        no_overlays: Do not draw the predictions over the input.
+        fresh: Also predict the images that --out already holds from these weights.
         workers: Spread the images over this many Ray workers; 0 predicts in this process.
     """
 

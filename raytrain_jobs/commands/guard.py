@@ -40,8 +40,9 @@ def reading(what: object) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def writing_into(out: str | os.PathLike[str]) -> Iterator[Path]:
-    if "://" in str(out):
+def writing_into(out: str | os.PathLike[str], takes_bucket: bool = False) -> Iterator[Path]:
+    """The path that it gives is of no use for a bucket."""
+    if (is_bucket := "://" in str(out)) and not takes_bucket:
         raise InputError(f"--out is {out}; give a local path.")
     path = Path(os.path.expanduser(out)).absolute()  # noqa: PTH111 (never raises)
     try:
@@ -49,4 +50,5 @@ def writing_into(out: str | os.PathLike[str]) -> Iterator[Path]:
     except OSError as error:
         if own_frame(error) or is_lost_machine(error):
             raise
-        raise InputError(f"Cannot write {path} ({error}); choose a place that can be written.") from error
+        place = out if is_bucket else path
+        raise InputError(f"Cannot write {place} ({error}); choose a place that can be written.") from error

@@ -16,6 +16,7 @@ from raytrain_jobs.errors import InputError
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it reports odd tags, without naming the file
 _GDAL_NODATA, _ORIENTATION = 42113, 274
+_GEOTIFF_TAGS = (33922, 34264)  # tie points, and a matrix
 _ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _COLOUR_SAMPLES = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
 _BEYOND_PILLOW = ("JPEG2000", "JPEGXL", "JPEGXR", "LERC", "PNG", "WEBP", "ZSTD", "APERIO")
@@ -44,6 +45,7 @@ class TiffInfo:
     orientation: int
     is_picture: bool
     """Whether it is an 8-bit picture, whose palette or inks Pillow knows."""
+    is_georeferenced: bool
 
 
 @contextmanager
@@ -81,6 +83,7 @@ def _info(path: Path, *version: int) -> TiffInfo:
             nodata=float(str(nodata).replace(",", ".")) if nodata else None,
             orientation=int(first.tags.valueof(_ORIENTATION, 1)),
             is_picture=is_picture,
+            is_georeferenced=any(tag in first.tags for tag in _GEOTIFF_TAGS),
         )
 
 

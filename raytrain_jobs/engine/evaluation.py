@@ -162,6 +162,14 @@ class Evaluator:
         by_sample["totals"] = add_totals(self.totals, other.totals)
         return Evaluator(**by_sample)
 
+    def add(self, task: TaskParts, later: "Evaluator") -> None:
+        """As `merged`, in place, and it keeps only the pictures of the worst."""
+        self.totals = add_totals(self.totals, later.totals)
+        for name, rows in vars(later).items():
+            if isinstance(rows, dict) and name != "totals":
+                vars(self)[name].update(rows)
+        self.worst = {index: self.worst[index] for index in self.worst_of(task, self.worst)}
+
     def summarise(self, task: TaskParts, own: OwnMetrics | None = None) -> Summary:
         summary, rows = task.training.summarise(self.totals), [self.losses[index] for index in sorted(self.losses)]
         losses = {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}

@@ -1,14 +1,12 @@
 """The third part of a task, its predictor: what `predict`, `export` and `load` ask of trained weights."""
 
-import io
 import os
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, cast
+from typing import Any, ClassVar, Generic, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,41 +15,57 @@ from torch import Tensor, nn
 
 from raytrain_jobs.config.loading import JobT
 from raytrain_jobs.data.images import from_pillow, read_image
-from raytrain_jobs.data.listing import find_images, stem_below
 from raytrain_jobs.data.paths import data_path
 from raytrain_jobs.engine.kernels import tf32
 from raytrain_jobs.engine.sampling import restored_generators
 from raytrain_jobs.engine.task import TaskParts
 from raytrain_jobs.engine.worker import local_device
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.inference.outputs import (
-    POINTS_FILE,
-    PointsTable,
-    Predicted,
-    is_prediction,
-    refuse_to_overwrite,
-    signed,
-    write_predictions,
-)
+from raytrain_jobs.inference.outputs import Predicted, Rows, signed
+from raytrain_jobs.inference.regions import Regions
+from raytrain_jobs.inference.tables import Table
 
 _BANDS = ((), (3,), (4,))  # of a grey, RGB or RGBA array
-Entry = tuple[str, tuple[str, int | None]]
-"""An output's name, with its image's path below the input and its page if that is a slice."""
+OVERLAYS = "overlays/"
+
+
+class Entry(NamedTuple):
+    """An image to predict."""
+
+    name: str
+    """Of its outputs."""
+    file: str
+    """Its path below the input."""
+    page: int | None = None
+    geotiff: str | None = None
+    """For a TIFF, a name that is free for its georeferenced output."""
+
+    @property
+    def image(self) -> str:
+        """As tables name it."""
+        return self.file if self.page is None else f"{self.file}#{self.page}"
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The options of `predict` that choose an image's outputs."""
+
+    overlays: bool = True
+    probabilities: bool = False
+    points: bool = False
+    polygons: str | None = None
+    regions: Regions | None = None
 
 
 @dataclass(frozen=True)
 class PredictRequest:
-    """The arguments of `predict`, checked against the predictor's `options`."""
+    """The arguments of `predict` for input other than images, checked against the predictor's `options`."""
 
     source: Path | None
     out: Path
-    orbit: bool
-    probabilities: bool
-    on_workers: Callable[[list[Entry]], Iterable[Predicted]] | None
-    """With --workers: it maps `ImagePredictor.predict_file` over a cluster."""
     with_progress: Callable[..., Iterable[Any]]
     """Passes on items, showing what is being done, and perhaps their total."""
-    points: bool = False
+    orbit: bool = False
     fly_through: bool = False
     seconds: float | None = None
     width: int | None = None
@@ -77,9 +91,9 @@ class Predictor(ABC, Generic[JobT]):
     def predict_one(self, source: object) -> dict[str, Any]:
         """For `load`: from one input to named results."""
 
-    @abstractmethod
-    def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
-        """Returns the files that it wrote, and the inputs that could not be read."""
+    def predict_files(self, request: PredictRequest) -> list[Path]:
+        """For one that is no `ImagePredictor`. Returns the files that it wrote."""
+        raise NotImplementedError
 
     def export(self, format: str, out: Path) -> Iterable[Path]:
         """`format` is one of `export_formats`. It yields each file once that is written."""
@@ -109,38 +123,63 @@ def restore_model(task: TaskParts, tensors: dict[str, Tensor]) -> nn.Module:
 
 
 class ImagePredictor(Predictor[JobT]):
-    """For a task whose input is an image. It needs only `predict_batch`."""
+    """For a task whose input is an image. It needs only `predict_batch`; `batch_prediction.py` does the rest."""
 
-    options: ClassVar[tuple[str, ...]] = ("workers",)
+    options: ClassVar[tuple[str, ...]] = ("workers", "no_overlays", "fresh")
     table_file = "predictions.csv"
     picture_files: tuple[str, ...] = ()
     """Where the pictures of an image go, with {} for its name."""
+    is_thread_safe = False
+    """If not, as a user's code may be, each image is read, predicted and drawn before the next."""
 
     @abstractmethod
     def predict_batch(self, images: Tensor) -> list[dict[str, Any]]:
         """[B, C, H, W] on the model's device, to a result each. Its numbers and text make the table's row."""
 
+    def predict_wanted(self, images: Tensor, wanted: Wanted) -> list[dict[str, Any]]:
+        """As `predict_batch`, perhaps without what these outputs do not need."""
+        return self.predict_batch(images)
+
     def draw(self, image: Tensor, result: dict[str, Any]) -> list[Image.Image]:
         """A picture for each of `picture_files`."""
         return []
 
-    def table_row(self, result: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in result.items() if isinstance(value, int | float | str)}
+    def draw_overlay(self, image: Tensor, result: dict[str, Any]) -> Image.Image | None:
+        """A frame of the video that a video gets."""
+        return next(iter(self.draw(image, result)), None)
 
-    @property
-    def point_columns(self) -> tuple[str, ...]:
-        """Those of `point_rows`, for a predictor that has the option `points`."""
-        return ("x", "y")
+    def tables(self, wanted: Wanted, is_video: bool) -> list[Table]:
+        """All that it can write, wanted or not."""
+        return [Table(self.table_file)]
 
-    def point_rows(self, result: dict[str, Any]) -> list[dict[str, Any]]:
-        return [{"x": round(x, 2), "y": round(y, 2)} for x, y in result["points"].tolist()]
+    def rows(self, result: dict[str, Any], size: tuple[int, ...], wanted: Wanted) -> Rows:
+        """Of an image or a frame of this height and width."""
+        row = {key: value for key, value in result.items() if isinstance(value, int | float | str)}
+        return {self.table_file: [row]} if row else {}
+
+    def file_names(self, name: str, wanted: Wanted) -> list[str]:
+        """Those that must be free."""
+        return [one.format(name) for one in self.picture_files if wanted.overlays or not one.startswith(OVERLAYS)]
+
+    def outputs(self, entry: Entry, path: Path, image: Tensor, result: dict[str, Any], wanted: Wanted) -> Predicted:
+        names, kept = [one.format(entry.name) for one in self.picture_files], self.file_names(entry.name, wanted)
+        pictures = zip(names, self.draw(image, result), strict=True)
+        files = {name: signed(picture) for name, picture in pictures if name in kept}
+        return Predicted(entry.name, entry.image, files, self.rows(result, image.shape[-2:], wanted), names)
 
     def predict_one(self, source: object) -> dict[str, Any]:
-        return self._predict(self._as_image(source))
+        return self.predict_images([self.as_image(source)])[0]
 
-    def _as_image(self, source: object) -> Tensor:
+    def predict_images(self, images: list[Tensor], wanted: Wanted | None = None) -> list[dict[str, Any]]:
+        """They have one shape."""
+        device = next(self.model.parameters()).device  # a user's `build_model` may need gradients
+        batch = images[0][None] if len(images) == 1 else _stacked(images)
+        with torch.no_grad(), tf32(device, allowed=False):  # here, so that it holds on Ray's workers too
+            return self.predict_wanted(batch.to(device), wanted) if wanted else self.predict_batch(batch.to(device))
+
+    def as_image(self, source: object) -> Tensor:
         if isinstance(source, str | os.PathLike):
-            return self._read(data_path(source), None)
+            return self.read(data_path(source), None)
         if (
             isinstance(source, np.ndarray)
             and source.dtype == np.uint8
@@ -152,73 +191,14 @@ class ImagePredictor(Predictor[JobT]):
             raise InputError("An image must be a path, a Pillow image, or a uint8 array [H, W] or [H, W, 3] in RGB.")
         return from_pillow(source)
 
-    def _read(self, path: Path, page: int | None) -> Tensor:
+    def read(self, path: Path, page: int | None) -> Tensor:
         return read_image(path)
 
-    def _slices(self, path: Path) -> list[int | None]:
+    def slices(self, path: Path) -> list[int | None]:
         """The pages of a file that are predicted one by one."""
         return [None]
 
-    def _predict(self, image: Tensor) -> dict[str, Any]:
-        device = next(self.model.parameters()).device  # a user's `build_model` may need gradients
-        with torch.no_grad(), tf32(device, allowed=False):  # here, so that it holds on Ray's workers too
-            return self.predict_batch(image[None].to(device))[0]
 
-    def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
-        source, out = cast(Path, request.source), request.out
-        images = {
-            name if page is None else f"{name}/{page:04d}": (file, page)
-            for name, file in _images_to_predict(source, out).items()
-            for page in self._slices(source if source.is_file() else source / file)
-        }
-        self._refuse_other_files(images, request)
-        here = partial(self.predict_file, source, request.probabilities, request.points)
-        results = request.on_workers(list(images.items())) if request.on_workers else map(here, images.items())
-        points = PointsTable(out / POINTS_FILE, self.point_columns, request.points) if self._has_points else None
-        shown = request.with_progress(results, "Predicting", total=len(images))
-        return write_predictions(shown, out, self.table_file, points)
-
-    @property
-    def _has_points(self) -> bool:
-        return "points" in self.options
-
-    def predict_file(self, source: Path, with_probabilities: bool, with_points: bool, entry: Entry) -> Predicted:
-        """It writes nothing."""
-        name, (file, page) = entry
-        path, file = source if source.is_file() else source / file, file if page is None else f"{file}#{page}"
-        try:
-            image = self._read(path, page)
-        except InputError as error:
-            return Predicted(name, file, error=str(error))
-        result = self._predict(image)
-        if self._has_points and not with_points:
-            del result["points"]  # so that they are not drawn
-        pictures = zip(self.picture_files, self.draw(image, result), strict=True)
-        files = {pattern.format(name): signed(picture) for pattern, picture in pictures}
-        if with_probabilities:
-            np.save(content := io.BytesIO(), result["probabilities"].half().cpu().numpy())
-            files[f"probabilities/{name}.npy"] = content.getvalue()
-        points = self.point_rows(result) if with_points else []
-        return Predicted(name, file, files, self.table_row(result), points=points)
-
-    def _refuse_other_files(self, images: Collection[str], request: PredictRequest) -> None:
-        out, targets = request.out, Counter(pattern.format(name) for name in images for pattern in self.picture_files)
-        for name in (name for name, count in targets.items() if count > 1):
-            raise InputError(f"Two predictions would both be {name}; rename the input's folder of that name.")
-        refuse_to_overwrite(out / name for name in (*targets, self.table_file, *[POINTS_FILE] * request.points))
-        for name in images if request.probabilities else ():
-            if (path := out / f"probabilities/{name}.npy").exists() and not (out / f"{name}.png").exists():
-                raise InputError(f"{path} exists and is not an earlier prediction; choose another --out.")
-
-
-def _images_to_predict(source: Path, out: Path) -> dict[str, str]:
-    """Paths below `source`, by the name of their output. Sub-folders stay apart, and earlier output is left out."""
-    if source.is_file():
-        return {source.stem: source.name}
-    out = out.resolve()
-    paths = [path for path in find_images(source) if not (path.resolve().is_relative_to(out) and is_prediction(path))]
-    if not paths:
-        raise InputError(f"{source} holds no images; give an image, or a folder of PNG or JPEG files.")
-    uses = Counter(stem_below(path, source).casefold() for path in paths)
-    below = {path.relative_to(source).as_posix(): stem_below(path, source) for path in paths}
-    return {name if uses[stem.casefold()] > 1 else stem: name for name, stem in below.items()}
+def _stacked(images: list[Tensor]) -> Tensor:
+    """Channels last, as decoders give them."""
+    return torch.stack([image.permute(1, 2, 0) for image in images]).permute(0, 3, 1, 2)

@@ -18,7 +18,6 @@ from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for, req
 from raytrain_jobs.runtime.ray_queue import reserved
 
 log = logging.getLogger(__name__)
-_MOST_ITEMS_A_CALL = 16
 
 
 class _Mapper:
@@ -27,12 +26,12 @@ class _Mapper:
         self._start, self._use_gpu = start, use_gpu
         self._call: Callable[[Any], Any] | None = None
 
-    def map(self, items: Sequence[Any]) -> list[Any] | InputError | RunError:
+    def map(self, item: Any) -> Any:
         try:
             if self._call is None:
                 require_usable_gpu()
                 self._call = self._start(self._use_gpu)
-            return [self._call(item) for item in items]
+            return self._call(item)
         except InputError as error:  # as a value, so that its message arrives as it is
             return error
         except Exception as error:
@@ -57,9 +56,7 @@ def map_on_cluster(job: Job, start: Callable[[bool], Callable[[Any], Any]], item
         workers = [mapper.remote(shared, placement.cpus, placement.use_gpu) for _ in range(placement.least)]
         for worker in workers:
             stack.callback(ray.kill, worker)
-        size = max(1, min(_MOST_ITEMS_A_CALL, len(items) // (4 * placement.least)))
-        calls = (items[first : first + size] for first in range(0, len(items), size))
-        for results in ActorPool(workers).map_unordered(lambda worker, some: worker.map.remote(some), calls):
-            if isinstance(results, Exception):
-                raise results
-            yield from results
+        for result in ActorPool(workers).map_unordered(lambda worker, item: worker.map.remote(item), items):
+            if isinstance(result, Exception):
+                raise result
+            yield result

@@ -45,7 +45,7 @@ def tensor_checksum(tensor: Tensor, start: int = 0) -> int:
     return zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, start)
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
+def weights_checksum(tensors: Mapping[str, Tensor]) -> str:
     checksum = 0
     for name in sorted(tensors):
         checksum = tensor_checksum(tensors[name], checksum)
@@ -57,7 +57,7 @@ def write_weights(run: RunFolder, which: str, weights: Weights) -> None:
         "raytrain_jobs_format": str(FORMAT),
         "job": json.dumps(weights.job),
         "scores": weights.scores.model_dump_json(),
-        "crc32": _checksum(weights.tensors),
+        "crc32": weights_checksum(weights.tensors),
     }
     run.write(weights_file(which), safetensors.torch.save(weights.tensors, metadata))
 
@@ -76,7 +76,7 @@ def parse_weights(content: bytes, source: str) -> Weights:
         metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
         require_known_format(int(metadata["raytrain_jobs_format"]), source)
         scores, tensors = Scores.model_validate(json.loads(metadata["scores"])), safetensors.torch.load(content)
-        is_intact = "crc32" not in metadata or metadata["crc32"] == _checksum(tensors)
+        is_intact = "crc32" not in metadata or metadata["crc32"] == weights_checksum(tensors)
         return Weights(tensors, with_its_reading(dict(json.loads(metadata["job"]))), scores, is_intact)
     except (ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
         raise InputError(f"{source} is damaged or not from a run; restore it from a copy.") from error

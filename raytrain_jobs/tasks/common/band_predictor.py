@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
@@ -12,6 +13,7 @@ from raytrain_jobs.data.bands import as_input, read_input
 from raytrain_jobs.data.images import bands_of, read_header
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.inference.outputs import signed
 from raytrain_jobs.inference.predictor import ImagePredictor
 from raytrain_jobs.tasks.common.labelled_images import ImageJobT
 
@@ -19,10 +21,12 @@ log = logging.getLogger(__name__)
 
 
 class BandPredictor(ImagePredictor[ImageJobT]):
-    def _as_image(self, source: object) -> Tensor:
+    is_thread_safe = True
+
+    def as_image(self, source: object) -> Tensor:
         config = self.job.data
         if config.takes_photographs or not isinstance(source, np.ndarray | Image.Image):
-            return super()._as_image(source)
+            return super().as_image(source)
         if isinstance(source, Image.Image):
             kept = None if isinstance(config.channels, list) or source.mode not in ("LA", "RGBA") else -1
             return as_input(bands_of(source)[:kept], None, config, "The image")
@@ -30,13 +34,17 @@ class BandPredictor(ImagePredictor[ImageJobT]):
             raise InputError("An array must be [H, W] or [H, W, bands], with the numbers that the training files hold.")
         return as_input(np.moveaxis(np.atleast_3d(source), -1, 0), None, config, "The array, read as [H, W, bands],")
 
-    def _read(self, path: Path, page: int | None) -> Tensor:
+    def read(self, path: Path, page: int | None) -> Tensor:
         image = read_input(path, page, self.job.data)
         if image.is_floating_point() and ((image < -128) | (image > 383)).float().mean() > 0.9:
             log.warning("Nearly all values of %s lie far from those of the training images (data.scaling).", path)
         return image
 
-    def _slices(self, path: Path) -> list[int | None]:
+    def encode_overlay(self, image: Tensor, result: dict[str, Any]) -> bytes:
+        # The default level takes several times as long, for a file that is a tenth smaller.
+        return signed(cast(Image.Image, self.draw_overlay(image, result)), compress_level=1)
+
+    def slices(self, path: Path) -> list[int | None]:
         config = self.job.data
         with suppress(InputError):  # reading it says what is wrong
             if config.reading > 1 and config.pages in ("auto", "slices") and is_tiff(path):

@@ -18,7 +18,8 @@ from raytrain_jobs.config.loading import JobT
 from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.engine.task import Batch, TaskData, TaskParts, TaskTraining
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.inference.predictor import ImagePredictor, PredictRequest
+from raytrain_jobs.inference.predictor import ImagePredictor, Wanted
+from raytrain_jobs.inference.tables import Table
 
 T = TypeVar("T")
 
@@ -98,9 +99,9 @@ class OneClassPredictor(ImagePredictor):
         if not isinstance(self._own, ImageTask):
             raise InputError(f"The task {self.job.task} cannot predict; derive it from ImageTask.")
 
-    def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
+    def tables(self, wanted: Wanted, is_video: bool) -> list[Table]:
         self._require_image_task()  # before Ray starts
-        return super().predict_files(request)
+        return super().tables(wanted, is_video)
 
     def predict_batch(self, images: Tensor) -> list[dict[str, Any]]:
         self._require_image_task()

@@ -68,7 +68,7 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         image = colour_picture(maps["rgb_map"], shot.lens.width).permute(1, 2, 0)
         return {"image": image, "depth": maps["depth_map"].view(size), "opacity": maps["acc_map"].view(size)}
 
-    def predict_files(self, request: PredictRequest) -> tuple[list[Path], list[str]]:
+    def predict_files(self, request: PredictRequest) -> list[Path]:
         source, out, model, config = request.source, request.out, self.model, self.job.data
         is_file, is_path = out.suffix.lower() == ".mp4" and not out.is_dir(), bool(source and is_camera_path(source))
         if source and source.is_dir() and len(model.rig.bodies):
@@ -84,7 +84,7 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
                 _frame(model, camera, pose, request.width) for camera, pose in request.with_progress(shots, "Rendering")
             )
             write_whole(path, mp4_bytes(frames, rate))
-        return written + files, []
+        return written + files
 
     def _films(self, request: PredictRequest, is_file: bool, is_path: bool) -> dict[str, tuple[list[Shot], float]]:
         """The shots and the frame rate of each video that is asked for, by name."""

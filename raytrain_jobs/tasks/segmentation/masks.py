@@ -4,6 +4,7 @@ import colorsys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import starmap
 from pathlib import Path
 from typing import Literal
@@ -136,6 +137,7 @@ class MaskLayout(Layout[MaskRecord]):
         return records[:: max(1, -(-len(records) // count))]
 
 
+@cache
 def palette(class_count: int) -> Tensor:
     """uint8 [class_count, 3]. Class 0 is black; hues follow the golden angle, so few classes look far apart."""
     hsv = ((n * 0.618 % 1, (1, 0.55)[n // 5 % 2], (1, 0.65)[n // 10 % 2]) for n in range(class_count - 1))
@@ -149,9 +151,18 @@ def overlay(image: Tensor, mask: Tensor, class_count: int) -> Tensor:
     return as_picture(image.cpu()) // 2 + colours[mask.cpu().long()].permute(2, 0, 1) // 2
 
 
+def overlay_picture(image: Tensor, mask: Tensor, class_count: int) -> Image.Image:
+    """`overlay` for a prediction. It goes by strips, to spare memory, and in NumPy, which starts no threads."""
+    picture, halves = Image.new("RGB", (mask.shape[1], len(mask))), palette(class_count).numpy() // 2
+    for top in range(0, len(mask), 256):
+        pixels = as_picture(image[:, top : top + 256]).permute(1, 2, 0).numpy()
+        picture.paste(Image.fromarray(pixels // 2 + halves.take(mask[top : top + 256].numpy(), axis=0)), (0, top))
+    return picture
+
+
 def mask_picture(mask: Tensor, class_count: int) -> Image.Image:
     """With a palette whose index is the class, or 16-bit grey beyond 256 classes."""
-    picture = Image.fromarray(mask.cpu().numpy().astype(np.uint8 if class_count <= 256 else np.uint16))
+    picture = Image.fromarray(mask.cpu().numpy().astype(np.uint8 if class_count <= 256 else np.uint16, copy=False))
     if class_count <= 256:
-        picture.putpalette(palette(256).flatten().tolist())
+        picture.putpalette(palette(256).numpy().tobytes())
     return picture

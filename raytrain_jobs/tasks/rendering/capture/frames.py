@@ -2,17 +2,16 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-import av
 import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
 from raytrain_jobs.data.images import opened, read_image, to_pillow
 from raytrain_jobs.data.listing import stem_below
-from raytrain_jobs.errors import InputError, explained
+from raytrain_jobs.data.video import decoded, upright_pixels
+from raytrain_jobs.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,8 @@ _HDR_CURVES = (16, 18)  # PQ and HLG
 def write_frames(video: Path, folder: Path) -> list[str]:
     """Returns what to tell the user. The video is read twice, so that only one frame is in memory."""
     sharpness, times, is_hdr = [], [], False
-    for frame, total in _decoded(video):
+    for frame, stream in decoded(video):
+        total = stream.frames
         shrink = min(1, _JUDGED_SIDE / max(frame.width, frame.height))
         size = {"width": max(1, round(frame.width * shrink)), "height": max(1, round(frame.height * shrink))}
         sharpness.append(cv2.Laplacian(frame.to_ndarray(format="gray", interpolation="AREA", **size), cv2.CV_32F).var())
@@ -37,10 +37,9 @@ def write_frames(video: Path, folder: Path) -> list[str]:
         raise InputError(f"{video} has only {len(times)} frames; give a video, or a folder of photographs.")
     count = min(len(times), _MOST_FRAMES, max(_LEAST_FRAMES, round(_A_SECOND * (max(times) - min(times)))))
     picks = sharpest(np.array(sharpness), count)
-    for number, (frame, _) in enumerate(_decoded(video)):
+    for number, (frame, _) in enumerate(decoded(video)):
         if number in picks:
-            # A phone stores its frames as the sensor lies, with the turn that a player is to make.
-            image = Image.fromarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
+            image = Image.fromarray(upright_pixels(frame))
             _save(image, folder / f"frame_{number:06d}.jpg", Image.Exif())
         log.debug("Saving frames", extra={"progress": (number + 1, len(times))})
     notes = [f"{count} of the {len(times)} frames of {video.name} are used: the sharpest of each stretch."]
@@ -50,24 +49,6 @@ def write_frames(video: Path, folder: Path) -> list[str]:
 def sharpest(sharpness: np.ndarray, count: int) -> set[int]:
     """One from each of `count` equal stretches, so that blur opens no gap."""
     return {int(part[sharpness[part].argmax()]) for part in np.array_split(np.arange(len(sharpness)), count)}
-
-
-def _decoded(video: Path) -> Iterator[tuple[av.VideoFrame, int]]:
-    """With the number of frames that the file claims, or 0."""
-    fix = "give a video such as .mp4 or .mov, or a folder"
-    # As a stream of bytes and with no protocol, so that a playlist cannot make FFmpeg open anything else.
-    with (
-        explained((av.FFmpegError, IndexError), f"Cannot read {video} as a video", fix),
-        video.open("rb") as content,
-        av.open(content, options={"protocol_whitelist": "none"}, metadata_errors="replace") as file,
-    ):
-        stream = file.streams.video[0]
-        stream.thread_type = "SLICE"  # threads that take a frame each can lose a decoding error
-        for packet in file.demux(stream):
-            try:
-                yield from ((frame, stream.frames) for frame in packet.decode())
-            except av.InvalidDataError:
-                log.warning("Some frames of %s are damaged, and are left out.", video)
 
 
 def copy_photographs(photographs: list[Path], root: Path, folder: Path, skips_faulty: bool) -> dict[Path, object]:

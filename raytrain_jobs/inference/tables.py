@@ -1,0 +1,90 @@
+"""Files that hold rows of many images. Those of earlier predictions into the folder stay, as their pictures do."""
+
+import csv
+import hashlib
+import io
+import logging
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from raytrain_jobs.config.text_files import read_text
+from raytrain_jobs.inference.outputs import OutputFolder, Predicted, is_prediction, signatures_of
+from raytrain_jobs.storage.folder import as_cell, csv_bytes
+
+log = logging.getLogger(__name__)
+
+
+class Table:
+    """A CSV file. An image that is predicted again loses its earlier rows, even if it gets no new ones."""
+
+    def __init__(self, name: str, is_wanted: bool = True, option: str = "", columns: Sequence[str] = ()) -> None:
+        """`option` is the flag that asks for it, and `columns` are those of a table without rows."""
+        self.name, self.is_wanted, self._option, self._columns = name, is_wanted, option, ("image", *columns)
+        self.parts: dict[str, list[Any]] = {}
+        """By image."""
+        self.exists = self._has_changed = self._has_warned = False
+        self._begun: set[str] = set()
+
+    def open(self, out: OutputFolder) -> None:
+        self._out, path = out, out.path / self.name
+        self.exists = path.exists() and is_prediction(path)
+        self._earlier_signatures = signatures_of(path).read_text() if signatures_of(path).exists() else ""
+        self._last_signature = ""
+        if self.exists:
+            self.parse(read_text(path))
+
+    def has(self, image: str) -> bool:
+        return self.key(image) in self.parts
+
+    def add(self, result: Predicted) -> None:
+        key, rows = self.key(result.image), result.rows.get(self.name)
+        had_rows = key not in self._begun and self.parts.pop(key, None) is not None
+        self._begun.add(key)
+        if rows:
+            self.parts.setdefault(key, []).append(self.as_part(result.image, rows))
+        if had_rows and rows is None and self._option and not self._has_warned:
+            where, self._has_warned = self._out.path / self.name, True
+            log.warning("These images lose their earlier rows in %s; %s writes new ones.", where, self._option)
+        self._has_changed |= had_rows or rows is not None
+
+    def write(self) -> None:
+        if not self._has_changed:
+            return
+        content = self.text().encode()
+        # The last one stays, since a kill may leave that version of the table.
+        signature, file = f"{hashlib.sha256(content).hexdigest()}\n", signatures_of(self._out.path / self.name)
+        signatures = self._earlier_signatures + self._last_signature + signature
+        self._out.write(file.relative_to(self._out.path).as_posix(), signatures.encode())
+        self._out.write(self.name, content)
+        self._last_signature, self.exists, self._has_changed = signature, True, False
+
+    def key(self, image: str) -> str:
+        return str(as_cell(image)).encode(errors="backslashreplace").decode()
+
+    def parse(self, text: str) -> None:
+        reader = csv.DictReader(io.StringIO(text, newline=""))
+        columns = tuple(reader.fieldnames or ())
+        for image, rows in groupby(reader, itemgetter("image")):
+            self.parts.setdefault(image, []).append((columns, _as_lines(rows, columns)))
+
+    def as_part(self, image: str, rows: list[dict[str, Any]]) -> Any:
+        """As text, since a folder of crowds has millions of points."""
+        stream = io.StringIO(csv_bytes([{"image": image, **row} for row in rows]).decode(), newline="")
+        return tuple(next(csv.reader(stream))), stream.read()
+
+    def text(self) -> str:
+        parts = [part for image in sorted(self.parts) for part in self.parts[image]]
+        kinds = sorted(dict.fromkeys(columns for columns, _ in parts), key=len, reverse=True) or [self._columns]
+        columns = tuple(dict.fromkeys(column for kind in kinds for column in kind))
+        lines = (
+            text if own == columns else _as_lines(csv.DictReader(io.StringIO(text, newline=""), own), columns)
+            for own, text in parts
+        )
+        return _as_lines([{column: column for column in columns}], columns) + "".join(lines)
+
+
+def _as_lines(rows: Iterable[dict[str, str]], columns: Sequence[str]) -> str:
+    csv.DictWriter(text := io.StringIO(), columns).writerows(rows)
+    return text.getvalue()
