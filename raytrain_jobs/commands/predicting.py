@@ -1,7 +1,7 @@
 """`predict`."""
 
-import inspect
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from raytrain_jobs.inference.outputs import OutputFolder, Predicted
 from raytrain_jobs.inference.pipeline import Pipeline
 from raytrain_jobs.inference.predictor import Entry, ImagePredictor, Predictor, PredictRequest, Wanted
 from raytrain_jobs.inference.regions import read_regions
+from raytrain_jobs.storage.folder import unique_stamp
 from raytrain_jobs.storage.weights import weights_checksum
 from raytrain_jobs.version import __version__
 
@@ -129,10 +130,13 @@ def _check_options(predictor: Predictor, source: Path | None, given: list[str]) 
 
 def _fingerprint(stored: StoredModel) -> str:
     """Of all that an image's outputs depend on, beside the image and the options."""
-    job = stored.task.job.model_dump(include={"task", "data", "model"}, exclude={"data": {"root", "also_read"}})
-    named = {key: name for key, name in references(job).items() if key in ("task", "model.factory")}
-    modules = [inspect.getmodule(import_own(key, name, stored.task.job.run.code)) for key, name in named.items()]
-    sources = [Path(file).read_bytes() for module in modules if (file := getattr(module, "__file__", None))]
+    job = stored.task.job.model_dump(exclude={"name": True, "run": True, "tune": True, "data": {"root", "also_read"}})
+    sources: list[object] = []
+    for key, name in references(job).items():
+        if key in ("task", "model.factory"):
+            import_own(key, name, stored.task.job.run.code)
+            file = getattr(sys.modules.get(name.partition(":")[0]), "__file__", None)
+            sources.append(Path(file).read_bytes() if file else unique_stamp())  # a notebook's code may have changed
     return repr((__version__, has_rasterio(), weights_checksum(stored.weights.tensors), job, sources))
 
 

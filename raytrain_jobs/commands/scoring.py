@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from rich.console import Console
 
 from raytrain_jobs.commands.guard import command
@@ -180,9 +181,12 @@ def _on_workers(stored: StoredModel, split: str, count: int, workers: int) -> Ge
             )
             raise InputError(f"{problem}; put the data where all machines read the same, such as in a bucket.")
         scorer = _Scorer(predictor, samples)
-        return lambda some: (some.start, list(scorer.score([range(index, index + 1) for index in some], cpus=1)))
+        groups = scoring_groups(predictor.task, count, scorer.device)
+        each = len(groups[0])
+        return lambda some: (some.start, list(scorer.score(groups[some.start // each : -(-some.stop // each)], cpus=1)))
 
-    size = max(1, min(_MOST_SAMPLES_A_CALL, count // (4 * workers)))
+    together = len(scoring_groups(stored.task, count, torch.device("cuda"))[0])  # so that a call has whole groups
+    size = together * max(1, min(_MOST_SAMPLES_A_CALL, count // (4 * workers)) // together)
     calls = [range(first, min(count, first + size)) for first in range(0, count, size)]
     arrived: dict[int, list[Evaluator]] = {}
     with quietly(), closing(cast(Generator[Any], stored.map_on_workers(workers, start, calls))) as results:

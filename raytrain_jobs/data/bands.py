@@ -5,7 +5,8 @@ A model gets [C, H, W] with black at 0 and white at 255: uint8 for photographs, 
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from torchvision.transforms import v2
 from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.data.images import Header, read_bands, read_header, read_image
 from raytrain_jobs.data.scan import scan
-from raytrain_jobs.data.tiff import is_tiff, tiff_info
+from raytrain_jobs.data.tiff import is_tiff, read_page, tiff_info
 from raytrain_jobs.data.validation import assume, fault, warn
 from raytrain_jobs.errors import InputError
 
 GREY = 116
 """What padding and missing values become: about ImageNet's mean."""
 _IMAGES_MEASURED, _PIXELS_MEASURED = 64, 2**18
+_VALUES_SCALED = 2**22
 _WHITE_16_BIT = 2**16 - 1
 Source = tuple[Path, int | None]
 """A file, and the slice if it is a stack."""
@@ -37,18 +39,30 @@ def read_input(path: Path, page: int | None, config: ImageDataSection) -> Tensor
     return as_input(*_stored(path, page, config), config, path)
 
 
-def _stored(path: Path, page: int | None, config: ImageDataSection) -> tuple[np.ndarray, float | None]:
+def missing_pixels(path: Path, page: int | None, config: ImageDataSection) -> np.ndarray:
+    """Of a TIFF as it is stored, bool [H, W]: where none of the bands in use has data."""
+    info = tiff_info(path)
+    if info.nodata is None and config.nodata is None and not info.dtype.startswith("float"):
+        return np.zeros(info.size, bool)
+    bands, nodata = _stored(path, page, config, lambda path, page, exif: read_page(path, page))
+    return reduce(np.logical_and, (np.isnan(_without_nodata(band, nodata, config)) for band in _chosen(bands, config)))
+
+
+def _stored(
+    path: Path, page: int | None, config: ImageDataSection, read: Callable[..., np.ndarray] | None = None
+) -> tuple[np.ndarray, float | None]:
     """With the value that the file names for no data."""
+    read = read or read_bands
     header = read_header(path)
     if page is None and header.pages > 1 and config.pages in ("auto", "slices"):
         raise InputError(f"{path} has {header.pages} pages; give one, or set data.pages to first or channels.")
     nodata = tiff_info(path).nodata if is_tiff(path) else None
     if page is not None and header.pages == 1:  # a stack that was saved as bands
-        return read_bands(path, 0, config.exif)[page : page + 1], nodata
+        return read(path, 0, config.exif)[page : page + 1], nodata
     pages = range(header.pages) if page is None and config.pages == "channels" else [page or 0]
     kept = None if isinstance(config.channels, list) and len(pages) == 1 else header.bands
-    bands = np.concatenate([read_bands(path, one, config.exif)[:kept] for one in pages])
-    return bands, nodata
+    parts = [read(path, one, config.exif)[:kept] for one in pages]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts), nodata
 
 
 def as_input(bands: np.ndarray, nodata: float | None, config: ImageDataSection, source: object) -> Tensor:
@@ -57,7 +71,9 @@ def as_input(bands: np.ndarray, nodata: float | None, config: ImageDataSection, 
         raise InputError(f"{source} {problem}.")
     bands = _chosen(bands, config)
     if isinstance(config.scaling, list):
-        image = scaled(torch.from_numpy(_without_nodata(bands, nodata, config)), config.scaling)
+        image = torch.from_numpy(_without_nodata(bands, nodata, config))
+        for strip in image.split(max(1, _VALUES_SCALED // image[:, 0].numel()), dim=1):  # it makes several copies
+            strip.copy_(scaled(strip, config.scaling))
     else:
         image = torch.from_numpy(np.array(bands if bands.itemsize == 1 else (bands / 257).round(), np.uint8))
     return image.repeat(3, 1, 1) if len(image) == 1 else image

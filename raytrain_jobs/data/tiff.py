@@ -46,6 +46,7 @@ class TiffInfo:
     is_picture: bool
     """Whether it is an 8-bit picture, whose palette or inks Pillow knows."""
     is_georeferenced: bool
+    software: str
 
 
 @contextmanager
@@ -84,6 +85,7 @@ def _info(path: Path, *version: int) -> TiffInfo:
             orientation=int(first.tags.valueof(_ORIENTATION, 1)),
             is_picture=is_picture,
             is_georeferenced=any(tag in first.tags for tag in _GEOTIFF_TAGS),
+            software=str(first.software),
         )
 
 

@@ -12,6 +12,7 @@ from raytrain_jobs.errors import InputError, explained
 
 log = logging.getLogger(__name__)
 _USUAL_RATE = 25
+_MOST_SECONDS_SHORT = 0.5  # the sound may be a little longer
 
 
 class Frame(NamedTuple):
@@ -24,14 +25,17 @@ class Frame(NamedTuple):
 
 
 def upright_frames(video: Path) -> Iterator[Frame]:
-    start = None
+    start, seconds, declared = None, 0.0, 0.0
     for number, (frame, stream) in enumerate(decoded(video)):
         rate = float(stream.guessed_rate or _USUAL_RATE)
         seconds = number / rate if frame.time is None else frame.time
+        declared = (stream.container.duration or 0) / av.time_base
         start = seconds if start is None else start
         yield Frame(number, seconds - start, upright_pixels(frame), rate)
     if start is None:
         raise InputError(f"{video} has no frame that can be read; export it again.")
+    if (found := seconds - start + 1 / rate) < declared - _MOST_SECONDS_SHORT:
+        log.warning("The frames of %s end after %.1f of its %.1f seconds; it may be cut off.", video, found, declared)
 
 
 def upright_pixels(frame: av.VideoFrame) -> np.ndarray:

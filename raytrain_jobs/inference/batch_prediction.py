@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from raytrain_jobs.data.listing import find_images, stem_below
 from raytrain_jobs.errors import InputError
+from raytrain_jobs.inference.georeference import side_files
 from raytrain_jobs.inference.outputs import OutputFolder, Predicted, is_prediction, refuse_to_overwrite
 from raytrain_jobs.inference.pipeline import MOST_IN_A_BATCH, Pipeline, video_file
 from raytrain_jobs.inference.predictor import Entry, ImagePredictor, Wanted
@@ -32,19 +33,24 @@ class BatchPrediction:
     def __init__(self, predictor: ImagePredictor, source: Path, out: OutputFolder, wanted: Wanted, model: str) -> None:
         """`model` changes with the weights, the settings and the code."""
         self._pipeline, self._out, self._is_video = Pipeline(predictor, source, wanted, out), out, is_video(source)
-        self._entries = [Entry(source.stem, source.name)] if self._is_video else _images(predictor, source, out.path)
-        recipe = hashlib.sha256(repr((model, wanted)).encode(errors="backslashreplace")).hexdigest()
-        self._fingerprints = {entry.name: self._fingerprint(recipe, entry) for entry in self._entries}
         self._tables = predictor.tables(wanted, self._is_video)
         for table in self._tables:
             table.open(out)
         self._progress = ProgressFile(out, self._tables)
+        self._entries = [self._video(source)] if self._is_video else _images(predictor, source, out.path)
+        recipe = hashlib.sha256(repr((model, wanted)).encode(errors="backslashreplace")).hexdigest()
+        self._fingerprints = {entry.name: self._fingerprint(recipe, entry) for entry in self._entries}
+
+    def _video(self, source: Path) -> Entry:
+        """It keeps its extension where another input has its stem."""
+        other = self._progress.done.get(source.stem)
+        return Entry(source.name if other and other.image != source.name else source.stem, source.name)
 
     def _fingerprint(self, recipe: str, entry: Entry) -> str:
-        path, version = self._pipeline.path_of(entry), None
+        path, versions = self._pipeline.path_of(entry), None
         with suppress(OSError):  # reading it says what is wrong
-            version = (status := path.stat()).st_size, status.st_mtime_ns
-        return hashlib.sha256(ascii((recipe, str(path), entry, version)).encode()).hexdigest()[:24]
+            versions = [(one.st_size, one.st_mtime_ns) for one in (file.stat() for file in (path, *side_files(path)))]
+        return hashlib.sha256(ascii((recipe, str(path), entry, versions)).encode()).hexdigest()[:24]
 
     def run(
         self, fresh: bool, on_workers: OnWorkers | None, with_progress: Callable[..., Iterable[Any]]
@@ -68,6 +74,7 @@ class BatchPrediction:
     def _predict(self, entries: list[Entry], on_workers: OnWorkers | None) -> Iterator[Predicted]:
         if self._is_video:
             return self._pipeline.predict_video(entries[0], self._out)
+        entries = [_with_geotiff(entry, self._out.path) for entry in entries]
         size = max(1, min(MOST_IN_A_BATCH, len(entries) // _LEAST_CHUNKS))
         chunks = [entries[first : first + size] for first in range(0, len(entries), size)]
         return (on_workers or self._pipeline.predict_images)(chunks)
@@ -131,11 +138,16 @@ def _images(predictor: ImagePredictor, source: Path, out: Path) -> list[Entry]:
     for stem, file in _files_to_predict(source, out).items():
         for page in predictor.slices(source if source.is_file() else source / file):
             name = stem if page is None else f"{stem}/{page:04d}"
-            # In the input's own folder, the first name is the input.
-            choices = (f"{name}.tif", f"{name}.mask.tif") if file.lower().endswith((".tif", ".tiff")) else ()
-            free = (one for one in choices if not (out / one).exists() or is_prediction(out / one))
-            entries.append(Entry(name, file, page, next(free, None)))
+            entries.append(Entry(name, file, page))
     return entries
+
+
+def _with_geotiff(entry: Entry, out: Path) -> Entry:
+    """In the input's own folder, the first name is the input."""
+    choices = (f"{entry.name}.tif", f"{entry.name}.mask.tif") if entry.file.lower().endswith((".tif", ".tiff")) else ()
+    return entry._replace(
+        geotiff=next((one for one in choices if not (out / one).exists() or is_prediction(out / one)), None)
+    )
 
 
 def _files_to_predict(source: Path, out: Path) -> dict[str, str]:

@@ -1,32 +1,43 @@
 """Where a GeoTIFF lies on Earth, and which of its pixels have no data."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from raytrain_jobs.config.image_job import ImageDataSection
+from raytrain_jobs.data.bands import missing_pixels
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.errors import InputError, explained
-from raytrain_jobs.inference.outputs import SOFTWARE
+from raytrain_jobs.inference.outputs import signature
 
 LONGITUDE_LATITUDE = "EPSG:4326"
 GEO_EXTRA = "install this package's [geo] extra"
 _EQUAL_AREA = "EPSG:6933"
-_ROWS_READ = 512
+ONE_AT_A_TIME = threading.Lock()
+"""For `rasterio.features`, which changes the warning filters in a way that is not safe in threads."""
 
 
 def has_rasterio() -> bool:
     return find_spec("rasterio") is not None
 
 
+def side_files(path: Path) -> list[Path]:
+    """Those that GDAL reads with a TIFF. It sees none in a bucket, since it gets a copy of the one file."""
+    names = (f"{path.stem}.tfw", f"{path.name}.aux.xml", f"{path.name}.msk")
+    is_read = path.suffix.lower() in (".tif", ".tiff") and "://" not in str(path)
+    return [file for name in names if is_read and os.path.isfile(file := path.with_name(name))]  # noqa: PTH113 (never raises)
+
+
 def georeference_of(path: Path, config: ImageDataSection) -> tuple["Georeference | None", list[str]]:
     """With what to tell the user."""
-    if not (is_tiff(path) and (tiff_info(path).is_georeferenced or path.with_suffix(".tfw").is_file())):
+    if not (is_tiff(path) and (tiff_info(path).is_georeferenced or path.with_suffix(".tfw") in side_files(path))):
         return None, []
     if not has_rasterio():
         return None, [f"These masks have no georeferencing; for GeoTIFF masks, {GEO_EXTRA}."]
@@ -39,12 +50,13 @@ def georeference_of(path: Path, config: ImageDataSection) -> tuple["Georeference
 
 class Georeference:
     def __init__(self, path: Path, config: ImageDataSection) -> None:
+        from rasterio.crs import CRS
         from rasterio.transform import from_gcps
 
-        self.path, self._config = path, config
+        self.path, self._config, self._bounds = path, config, dict[str, np.ndarray]()
         with self._opened() as raster:
             points, crs = raster.gcps
-            self.crs, self._size = crs if points else raster.crs, raster.shape
+            self.crs, self._size = (crs or CRS()) if points else raster.crs, raster.shape
             self._placement = {"gcps": points} if points else {"transform": raster.transform}
             # Control points give their best affine fit.
             self._to_map = np.reshape(tuple(from_gcps(points) if points else raster.transform), (3, 3))
@@ -55,26 +67,23 @@ class Georeference:
 
         problem = f"Cannot read the georeferencing of {self.path}"
         with (
-            explained(rasterio.errors.RasterioError, problem, "save it again with GDAL"),
+            explained(Exception, problem, "save it again with GDAL, under a UTF-8 name"),  # no common base
             rasterio.open(os.fspath(self.path), driver="GTiff") as raster,
         ):
             yield raster
 
-    def valid_pixels(self) -> np.ndarray:
-        """bool [H, W]: where any band that the model uses has data."""
-        valid, channels = np.empty(self._size, bool), self._config.channels
+    def missing_pixels(self, page: int | None) -> np.ndarray:
+        """bool [H, W]: where the file's mask or alpha says so, or no band that the model uses has data."""
         with self._opened() as raster:
-            kinds = zip(raster.indexes, raster.colorinterp, strict=True)
-            bands = [band for band, kind in kinds if kind.name != "alpha"]
-            bands = [band for band in bands if isinstance(channels, list) and band - 1 in channels] or bands
-            for top in range(0, len(valid), _ROWS_READ):
-                rows = top, min(len(valid), top + _ROWS_READ)
-                values = raster.read(bands, window=(rows, (0, raster.width)), masked=True)
-                is_missing = (
-                    np.ma.getmaskarray(values) | ~np.isfinite(values.data) | (values.data == self._config.nodata)
-                )
-                valid[slice(*rows)] = ~is_missing.all(axis=0)
-        return valid
+            missing, flags = (
+                missing_pixels(self.path, page, self._config),
+                {one.name for one in raster.mask_flag_enums[0]},
+            )
+            # GDAL calls the fourth band of many a file alpha, also where it is infrared.
+            uses_last = isinstance(channels := self._config.channels, list) and raster.count - 1 in channels
+            if "per_dataset" in flags and not ("alpha" in flags and uses_last):
+                missing |= raster.read_masks(1) == 0
+        return missing
 
     def geotiff(self, mask: np.ndarray, nodata: int, colours: Sequence[Sequence[int]], names: Sequence[str]) -> bytes:
         import rasterio
@@ -85,7 +94,9 @@ class Georeference:
                 "GTiff", crs=self.crs, tiled=True, compress="deflate", **layout, **self._placement
             ) as raster:
                 raster.write_colormap(1, dict(enumerate(map(tuple, colours))))
-                raster.update_tags(TIFFTAG_SOFTWARE=SOFTWARE, **{f"class_{n}": name for n, name in enumerate(names)})
+                raster.update_tags(
+                    TIFFTAG_SOFTWARE=signature(mask), **{f"class_{n}": name for n, name in enumerate(names)}
+                )
                 raster.write(mask, 1)
             return file.read()
 
@@ -94,7 +105,13 @@ class Georeference:
         on_map = points @ self._to_map[:2, :2].T + self._to_map[:2, 2]
         return self._projected(on_map, self.crs, crs) if self.is_on_earth else on_map
 
-    def to_pixels(self, points: np.ndarray, crs: str) -> np.ndarray:
+    def to_pixels(self, ring: np.ndarray, crs: str) -> np.ndarray:
+        """The part of a closed ring that is near the image. Its edges are straight in `crs`, and may bend here."""
+        if crs not in self._bounds:
+            steps = np.linspace(-0.05, 1.05, 12)
+            around = self.from_pixels(np.array(list(product(steps, steps))) * self._size[::-1], crs)
+            self._bounds[crs] = np.array([around.min(axis=0), around.max(axis=0)])
+        points = _clipped(ring, *self._bounds[crs])
         on_map = self._projected(points, crs, self.crs) if self.is_on_earth else points
         return (on_map - self._to_map[:2, 2]) @ np.linalg.inv(self._to_map[:2, :2]).T
 
@@ -122,3 +139,15 @@ class Georeference:
             on_grid = abs(np.linalg.det(self._to_map[:2, :2])) * self.crs.linear_units_factor[1] ** 2
             return np.full_like(ground, on_grid) if np.allclose(ground, on_grid, rtol=0.01, atol=0) else ground
         return ground
+
+
+def _clipped(ring: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """What lies outside the box is moved onto its sides, and no edge is longer than a small part of it."""
+    starts, steps = ring[:-1], np.diff(ring, axis=0)
+    with np.errstate(all="ignore"):
+        crossings = np.nan_to_num(np.hstack([0 * starts[:, :1], (low - starts) / steps, (high - starts) / steps]))
+    points = starts[:, None] + np.sort(crossings.clip(0, 1))[..., None] * steps[:, None]
+    points = np.vstack([points.reshape(-1, 2), ring[:1]]).clip(low, high)
+    along = np.cumsum([0, *abs(np.diff(points, axis=0) / (high - low)).sum(axis=1)])
+    places = np.union1d(along, np.arange(0, along[-1], 1 / 32))
+    return np.stack([np.interp(places, along, axis) for axis in points.T], axis=1)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,24 +11,38 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.data.tiff import is_tiff, read_page, tiff_info
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.storage.folder import RunFolder, write_whole
 
 SOFTWARE = "raytrain-jobs"
-GEOJSON_START = f'{{"type": "FeatureCollection", "generator": "{SOFTWARE}", '
+_FEATURES = b'"features": '
 _RETRY_SECONDS = 60.0
 Rows = dict[str, list[dict[str, Any]]]
 """By the name of their table."""
 
 
 def signed(image: Image.Image, format: str = "PNG", **options: Any) -> bytes:
-    signature, content = PngImagePlugin.PngInfo(), io.BytesIO()
-    signature.add_text("Software", SOFTWARE)
-    image.save(content, format, pnginfo=signature, comment=SOFTWARE, **options)  # one is for PNG, and one for GIF
+    text, content = PngImagePlugin.PngInfo(), io.BytesIO()
+    text.add_text("Software", SOFTWARE)
+    image.save(content, format, pnginfo=text, comment=SOFTWARE, **options)  # one is for PNG, and one for GIF
     return content.getvalue()
+
+
+def signature(content: bytes | np.ndarray) -> str:
+    """With a checksum, for the formats in which a GIS keeps it through a user's corrections."""
+    return f"{SOFTWARE} {zlib.crc32(content if isinstance(content, bytes) else np.ascontiguousarray(content).data):08x}"
+
+
+def signed_geojson(features: bytes) -> bytes:
+    return b'{"type": "FeatureCollection", "generator": "%s", %s%s}' % (
+        signature(features).encode(),
+        _FEATURES,
+        features,
+    )
 
 
 def signatures_of(table: Path) -> Path:
@@ -40,8 +55,12 @@ def is_prediction(path: Path) -> bool:
         signatures = signatures_of(path)
         return signatures.exists() and hashlib.sha256(path.read_bytes()).hexdigest() in signatures.read_text()
     if path.suffix == ".geojson":
-        with path.open("rb") as file:
-            return file.read(len(GEOJSON_START)) == GEOJSON_START.encode()
+        return (content := path.read_bytes()) == signed_geojson(content.partition(_FEATURES)[2][:-1])
+    if is_tiff(path):
+        with suppress(InputError):
+            software = tiff_info(path).software
+            return software.startswith(SOFTWARE) and software == signature(read_page(path, 0))
+        return False
     if path.suffix.lower() == ".mp4":
         import av
 
@@ -49,9 +68,7 @@ def is_prediction(path: Path) -> bool:
             return video.metadata.get("comment") == SOFTWARE
     try:
         with path.open("rb") as file, Image.open(file) as image:
-            tags = image.getexif() if image.format == "TIFF" else dict[int, str]()
-            software = image.info.get("Software") or tags.get(ExifTags.Base.Software)
-            return software == SOFTWARE or image.info.get("comment") == SOFTWARE.encode()
+            return image.info.get("Software") == SOFTWARE or image.info.get("comment") == SOFTWARE.encode()
     except (OSError, Image.DecompressionBombError):
         return path.stat().st_size == 0
 

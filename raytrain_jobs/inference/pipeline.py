@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,14 @@ import numpy as np
 from torch import Tensor
 
 from raytrain_jobs.data.images import read_header
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.errors import InputError, explained
 from raytrain_jobs.inference.outputs import OutputFolder, Predicted
 from raytrain_jobs.inference.predictor import OVERLAYS, Entry, ImagePredictor, Wanted
 
 MOST_IN_A_BATCH = 16
 _BATCH_PIXELS = {"cpu": 2**18, "cuda": 2**22}  # a CPU is slower with more than its caches hold
 _THREADS = 8  # most of them wait for a disk or a bucket
-_MOST_VALUES_AHEAD = 40_000_000
+_MOST_BYTES_AHEAD = 80_000_000  # two photographs of 12 megapixels
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Pipeline:
         with ExitStack() as stack:
             pool, writing = ThreadPoolExecutor(_THREADS), deque[Future[Predicted]]()
             stack.callback(pool.shutdown, cancel_futures=True)
-            decoded = self._read_ahead(pool, chain.from_iterable(chunks))
+            decoded = self._read_ahead(pool, [entry for chunk in chunks for entry in chunk])
             for chunk in chunks:
                 for batch in self._batches(islice(decoded, len(chunk))):
                     entry, first = batch[0]
@@ -55,24 +55,39 @@ class Pipeline:
             while writing:
                 yield writing.popleft().result()
 
-    def _read_ahead(self, pool: ThreadPoolExecutor, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Any]]:
-        reading = deque[Future[tuple[Entry, Tensor | None]]]()
-        for entry in entries:
-            reading.append(pool.submit(self._read_if_small, entry))
-            if len(reading) > MOST_IN_A_BATCH:
-                yield reading.popleft().result()
-        while reading:
-            yield reading.popleft().result()
+    def _read_ahead(self, pool: ThreadPoolExecutor, entries: list[Entry]) -> Iterator[tuple[Entry, Any]]:
+        """An image of None is left to `_predict_alone`, so that a large one has the memory to itself."""
+        measuring = deque(pool.submit(self._decoded_bytes, entry) for entry in entries[:MOST_IN_A_BATCH])
+        reading = deque[tuple[Entry, int, Future[Tensor | None] | None]]()
 
-    def _read_if_small(self, entry: Entry) -> tuple[Entry, Tensor | None]:
-        """None leaves it to `_predict_alone`, so that a large image has the memory to itself."""
+        def oldest() -> tuple[Entry, Tensor | None]:
+            entry, _, future = reading.popleft()
+            return entry, future.result() if future else None
+
+        for later, entry in enumerate(entries, start=MOST_IN_A_BATCH):
+            measuring += (pool.submit(self._decoded_bytes, one) for one in entries[later : later + 1])
+            size = measuring.popleft().result() or _MOST_BYTES_AHEAD
+            while reading and (
+                len(reading) > MOST_IN_A_BATCH or size + sum(one[1] for one in reading) > _MOST_BYTES_AHEAD
+            ):
+                yield oldest()
+            reading.append((entry, size, pool.submit(self._read, entry) if 2 * size <= _MOST_BYTES_AHEAD else None))
+        while reading:
+            yield oldest()
+
+    def _decoded_bytes(self, entry: Entry) -> int | None:
+        """It also fetches a bucket's file into the cache."""
         with suppress(InputError):
             if self.predictor.is_thread_safe and (path := self.path_of(entry)).is_file():
                 header = read_header(path)
-                pages = header.pages if entry.page is None else 1
-                if header.height * header.width * max(3, header.bands * pages) <= _MOST_VALUES_AHEAD:
-                    return entry, self.predictor.read(path, entry.page)
-        return entry, None
+                bands = max(3, header.bands * (header.pages if entry.page is None else 1))
+                return header.height * header.width * bands * (1 if (header.dtype, bands) == ("uint8", 3) else 4)
+        return None
+
+    def _read(self, entry: Entry) -> Tensor | None:
+        with suppress(InputError):  # `_predict_alone` reports it
+            return self.predictor.read(self.path_of(entry), entry.page)
+        return None
 
     def _batches(self, items: Iterable[tuple[Any, Any]]) -> Iterator[list[tuple[Any, Any]]]:
         """Of neighbours whose images have one shape."""
@@ -99,7 +114,11 @@ class Pipeline:
         from raytrain_jobs.data.video import upright_frames
         from raytrain_jobs.inference.video import Mp4Writer
 
-        frames = ((frame, self.predictor.as_image(frame.pixels)) for frame in upright_frames(self.source))
+        def as_image(pixels: np.ndarray) -> Tensor:
+            with explained(InputError, f"The model cannot take the frames of {self.source}", "give such images"):
+                return self.predictor.as_image(pixels)
+
+        frames = ((frame, as_image(frame.pixels)) for frame in upright_frames(self.source))
         with tempfile.TemporaryFile() as file:
             with ExitStack() as stack:
                 writer = None
@@ -112,7 +131,8 @@ class Pipeline:
                         when = {"frame": frame.number, "seconds": round(frame.seconds, 3)}
                         rows = self.predictor.rows(result, image.shape[-2:], self.wanted).items()
                         timed = {table: [when | row for row in of_table] for table, of_table in rows}
-                        yield Predicted(entry.name, entry.image, rows=timed, is_whole=False)
+                        notices = self.predictor.notices(timed)
+                        yield Predicted(entry.name, entry.image, rows=timed, notices=notices, is_whole=False)
             file.flush()
             name = video_file(entry.name)
             files = {name: mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)} if writer else {}

@@ -157,6 +157,10 @@ class ImagePredictor(Predictor[JobT]):
         row = {key: value for key, value in result.items() if isinstance(value, int | float | str)}
         return {self.table_file: [row]} if row else {}
 
+    def notices(self, rows: Rows) -> list[str]:
+        """What to tell the user about them."""
+        return []
+
     def file_names(self, name: str, wanted: Wanted) -> list[str]:
         """Those that must be free."""
         return [one.format(name) for one in self.picture_files if wanted.overlays or not one.startswith(OVERLAYS)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from raytrain_jobs.config.text_files import read_json
 from raytrain_jobs.errors import InputError, explained
-from raytrain_jobs.inference.georeference import LONGITUDE_LATITUDE, Georeference
+from raytrain_jobs.inference.georeference import LONGITUDE_LATITUDE, ONE_AT_A_TIME, Georeference
 
 Polygon = list[list[list[float]]]
 """An outer ring of [x, y], and then any holes."""
@@ -40,8 +40,10 @@ class Regions:
             if min(width, height) <= 0:
                 yield name, 0, np.zeros(len(maps))
                 continue
-            shapes = [{"type": "Polygon", "coordinates": [(r - first * block).tolist() for r in one]} for one in rings]
-            inside = rasterize(shapes, (height, width), dtype="uint8")
+            drawn = [[(ring - first * block).tolist() for ring in polygon if len(ring) > 3] for polygon in rings]
+            with ONE_AT_A_TIME:
+                shapes = [{"type": "Polygon", "coordinates": polygon} for polygon in drawn if polygon]
+                inside = rasterize(shapes, (height, width), dtype="uint8")
             rows, columns = np.arange(0, height, block), np.arange(0, width, block)
             covered = np.add.reduceat(np.add.reduceat(inside, rows, 0, np.uint8), columns, 1, np.int64)
             left, top = first

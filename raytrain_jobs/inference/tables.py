@@ -25,7 +25,8 @@ class Table:
         self.parts: dict[str, list[Any]] = {}
         """By image."""
         self.exists = self._has_changed = self._has_warned = False
-        self._begun: set[str] = set()
+        self._coming: list[Any] | None = None
+        """A video's rows count only once it is whole."""
 
     def open(self, out: OutputFolder) -> None:
         self._out, path = out, out.path / self.name
@@ -39,15 +40,19 @@ class Table:
         return self.key(image) in self.parts
 
     def add(self, result: Predicted) -> None:
-        key, rows = self.key(result.image), result.rows.get(self.name)
-        had_rows = key not in self._begun and self.parts.pop(key, None) is not None
-        self._begun.add(key)
-        if rows:
-            self.parts.setdefault(key, []).append(self.as_part(result.image, rows))
-        if had_rows and rows is None and self._option and not self._has_warned:
+        if (rows := result.rows.get(self.name)) is not None:
+            self._coming = self._coming or []
+            self._coming += [self.as_part(result.image, rows)] if rows else []
+        if not result.is_whole:
+            return
+        key, parts, self._coming = self.key(result.image), self._coming, None
+        had_rows = self.parts.pop(key, None) is not None
+        if parts:
+            self.parts[key] = parts
+        if had_rows and parts is None and self._option and not self._has_warned:
             where, self._has_warned = self._out.path / self.name, True
             log.warning("These images lose their earlier rows in %s; %s writes new ones.", where, self._option)
-        self._has_changed |= had_rows or rows is not None
+        self._has_changed |= had_rows or parts is not None
 
     def write(self) -> None:
         if not self._has_changed:

@@ -9,7 +9,9 @@ from PIL import Image
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.inference import pipeline
 from raytrain_jobs.inference.outputs import OutputFolder
+from raytrain_jobs.tasks.common.band_predictor import BandPredictor
 from tests.support import save_image, write
 from tests.tasks.counting.test_points import read_rows
 
@@ -46,6 +48,21 @@ def test_batches_give_each_image_its_own_mask_and_overlay(trained, photos, tmp_p
         expected = np.array(Image.open(photos / file.name)) // 2 + np.array(mask.convert("RGB")) // 2
         assert np.array_equal(Image.open(file.parent / "overlays" / file.name), expected)
     assert len({mask.tobytes() for mask in alone}) > 10
+
+
+@pytest.mark.parametrize(("most_bytes", "most_ahead"), [(30_000, 6), (5_000, 1)])
+def test_the_images_that_are_decoded_ahead_stay_within_their_limit(
+    trained, photos, tmp_path, monkeypatch, most_bytes, most_ahead
+):
+    """An image has 4,608 or 6,912 bytes. Beside those ahead, two are in the batch."""
+    monkeypatch.setattr(pipeline, "_MOST_BYTES_AHEAD", most_bytes)
+    waiting, read, predict = [0], BandPredictor.read, BandPredictor.predict_images
+    monkeypatch.setattr(BandPredictor, "read", lambda *given: (waiting.append(1), read(*given))[1])
+    monkeypatch.setattr(
+        BandPredictor, "predict_images", lambda *given: (waiting.append(-len(given[1])), predict(*given))[1]
+    )
+    raytrain_jobs.predict(trained("segmentation"), photos, out=tmp_path / "out", no_overlays=True)
+    assert (max(np.cumsum(waiting)) <= most_ahead + 2, waiting.count(1)) == (True, 70)
 
 
 def test_an_interrupted_prediction_continues_to_the_same_files(trained, photos, tmp_path, monkeypatch):

@@ -15,7 +15,10 @@ class Uneven(torch.nn.Conv2d):
     """Each window gives other values, so that a wrong average shows."""
 
     def forward(self, image):
-        return super().forward(image.float() / 255) + (image / 255).mean() * torch.arange(self.out_channels)[:, None, None] * 2
+        return (
+            super().forward(image.float() / 255)
+            + (image / 255).mean() * torch.arange(self.out_channels)[:, None, None] * 2
+        )
 
 
 def averaged(model, image, window, stride):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import numpy as np
 import pytest
@@ -15,7 +16,9 @@ from rasterio.control import GroundControlPoint
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.inference import georeference
+from raytrain_jobs.inference.outputs import is_prediction
 from raytrain_jobs.tasks.segmentation import polygons
 from tests.support import write
 from tests.tasks.counting.test_points import read_rows
@@ -98,6 +101,62 @@ def test_a_plain_tiff_and_a_missing_extra_give_only_the_png(trained, tile, tmp_p
         raytrain_jobs.predict(trained("segmentation"), tile(**UTM), out=tmp_path / "out", polygons="coco")
 
 
+def test_a_corrected_mask_or_polygon_file_is_kept(trained, tile, tmp_path):
+    run, source, out = trained("segmentation"), tile(**UTM), tmp_path / "out"
+    raytrain_jobs.predict(run, source, out=out, polygons="geojson")
+    with rasterio.open(out / "tile.tif", "r+") as raster:
+        raster.write(np.full(raster.shape, 3, np.uint8), 1)
+    shapes = write(
+        out / "polygons/tile.geojson", (out / "polygons/tile.geojson").read_text().replace("class 0", "soil")
+    )
+    with pytest.raises(InputError, match=r"tile\.geojson exists and is not an earlier prediction"):
+        raytrain_jobs.predict(run, source, out=out, polygons="geojson")
+    raytrain_jobs.predict(run, source, out=out)
+    assert (tifffile.imread(out / "tile.tif") == 3).all()
+    assert (shapes.exists(), (out / "tile.mask.tif").exists()) == (True, True)
+
+
+def test_a_mask_of_many_classes_is_known_again(tile, tmp_path):
+    mask = np.arange(90 * 75, dtype=np.uint16).reshape(90, 75) % 300
+    place, _ = georeference.georeference_of(tile(**UTM), ImageDataSection(root="."))
+    (tmp_path / "mask.tif").write_bytes(place.geotiff(mask, 65535, [[0, 0, 0]] * 300, []))
+    assert [is_prediction(file) for file in (tmp_path / "mask.tif", place.path)] == [True, False]
+
+
+def test_a_corrected_world_file_moves_the_mask(trained, tmp_path):
+    tifffile.imwrite(tmp_path / "plain.tif", np.zeros((32, 32, 3), np.uint8))
+    for left in (100, 9999):
+        write(tmp_path / "plain.tfw", f"2\n0\n0\n-2\n{left + 1}\n499\n")
+        raytrain_jobs.predict(trained("segmentation"), tmp_path / "plain.tif", out=tmp_path / "out")
+        with rasterio.open(tmp_path / "out/plain.tif") as raster:
+            assert tuple(raster.bounds) == (left, 436, left + 64, 500)
+
+
+def test_a_file_that_gdal_cannot_open_still_gets_its_png(trained, tile, tmp_path, capsys):
+    source = tile(**UTM).rename(tmp_path / "in" / os.fsdecode(b"caf\xe9.tif"))
+    tags = [(33922, 12, 18, (0, 0, 0, 5, 9, 0, 8, 0, 0, 13, 9, 0, 0, 8, 0, 5, 1, 0))]  # control points, in no system
+    tifffile.imwrite(source.with_name("tied.tif"), np.zeros((32, 32, 3), np.uint8), extratags=tags)
+    result = raytrain_jobs.predict(trained("segmentation"), source.parent, out=tmp_path / "out")
+    assert (len(result.files), [file.name for file in result.out.glob("*.tif")]) == (2, ["tied.tif"])
+    assert "Cannot read the georeferencing of" in capsys.readouterr().err
+
+
+def test_no_data_is_that_of_the_slice_and_the_bands_in_use(tmp_path):
+    def missing(name, page=None, **keys):
+        place, _ = georeference.georeference_of(tmp_path / name, ImageDataSection(root=".", **keys))
+        return np.flatnonzero(place.missing_pixels(page).any(axis=1)).tolist()
+
+    values, tags = np.ones((2, 6, 5), np.float32), [(33550, 12, 3, (1, 1, 0)), (33922, 12, 6, (0, 0, 0, 5, 9, 0))]
+    values[0, :2], values[1, 1:4] = np.nan, np.nan
+    tifffile.imwrite(tmp_path / "stack.tif", values, photometric="minisblack", extratags=tags)
+    assert [missing("stack.tif", page, pages="slices") for page in (0, 1)] == [[0, 1], [1, 2, 3]]
+    assert missing("stack.tif", pages="channels") == [1]
+    pixels = np.full((6, 5, 4), 9, np.uint8)
+    pixels[4, :, 3] = 0
+    tifffile.imwrite(tmp_path / "four.tif", pixels, photometric="rgb", extrasamples=["unassalpha"], extratags=tags)
+    assert (missing("four.tif"), missing("four.tif", channels=[3, 0, 1])) == ([4], [])
+
+
 def test_coco_polygons_give_the_masks_back_and_earlier_images_stay(trained, tiny_data, tmp_path):
     for name in ("val-002.png", "val-000.png"):
         image = tiny_data("segmentation") / "images/val" / name
@@ -164,6 +223,14 @@ def test_each_zone_gets_the_density_of_its_pixels(trained, tile, tmp_path, kind)
     assert inner > 0.1
 
 
+def test_the_edges_of_large_zones_follow_their_parallels(trained, tile, tmp_path):
+    """The tile lies at 15 degrees east and 45.153 north."""
+    large = {"south": [box(10, 40, 20, 45.1)], "north": [box(10, 45.1, 20, 50)], "far": [box(103, 1, 104, 2)]}
+    file = write(tmp_path / "zones.json", zones(**large, world=[box(-180, -90, 180, 90)]))
+    _, table = raytrain_jobs.predict(trained("counting"), tile("counting", **UTM), out=tmp_path, regions=file).files
+    assert [int(row["pixels"]) for row in read_rows(table)] == [0, 90 * 75, 0, 90 * 75]
+
+
 @pytest.mark.parametrize(
     ("content", "sentence"),
     [
@@ -172,7 +239,10 @@ def test_each_zone_gets_the_density_of_its_pixels(trained, tile, tmp_path, kind)
         (zones(a=[[[0, 0], [1, 1]]]), "a needs three points"),
         ({"type": "Point", "coordinates": [0, 0]}, "1 is a Point"),
         (zones(a=[box(0, 0, 1, 1)]) | {"crs": {"properties": {"name": "/etc/hostname"}}}, "not a code such as EPSG"),
-        (zones(a=[box(0, 0, 1, 1)]) | {"crs": {"properties": {"name": "EPSG:1"}}}, "cannot be converted from EPSG:1"),
+        (
+            zones(a=[box(0, 0, 1, 1)]) | {"crs": {"properties": {"name": "EPSG:1"}}},
+            "cannot be converted from .* to EPSG:1",
+        ),
         (zones(a=[box(500_000, 0, 500_010, 10)]), "not in longitude and latitude; export it in EPSG:4326"),
     ],
 )

@@ -1,5 +1,6 @@
 """`predict` on a video."""
 
+import shutil
 from fractions import Fraction
 
 import av
@@ -9,6 +10,7 @@ from PIL import Image
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.inference.video import Mp4Writer
 from tests.support import write
 from tests.tasks.counting.test_points import read_rows
 
@@ -64,6 +66,28 @@ def test_segmentation_gives_areas_and_the_overlays_of_its_frames(trained, tiny_d
     assert raytrain_jobs.predict(run, tmp_path / "road.mkv", out=tmp_path / "bare", no_overlays=True).files == [
         tmp_path / "bare/areas.csv"
     ]
+
+
+def test_an_interrupted_video_keeps_its_earlier_rows_and_another_of_its_stem_stays_apart(
+    trained, tiny_data, tmp_path, monkeypatch
+):
+    run, image, out = trained("counting"), tiny_data("counting") / "images/val-000.png", tmp_path / "out"
+    film(tmp_path / "gate.mkv", image)
+    table, video = raytrain_jobs.predict(run, tmp_path / "gate.mkv", out=out).files
+    real = Mp4Writer.add
+
+    def until_full(self, pixels, seconds):
+        if seconds > 0.1:
+            raise OSError("No space left on device")
+        real(self, pixels, seconds)
+
+    other = shutil.copy(tmp_path / "gate.mkv", tmp_path / "gate.webm")
+    assert raytrain_jobs.predict(run, other, out=out).files[1] == video.with_name("gate.webm.mp4")
+    before = table.read_bytes()
+    monkeypatch.setattr(Mp4Writer, "add", until_full)
+    with pytest.raises(InputError, match="No space left"):
+        raytrain_jobs.predict(run, tmp_path / "gate.mkv", out=out, points=True)
+    assert (table.read_bytes(), len(read_rows(table))) == (before, 10)
 
 
 def test_what_a_video_cannot_have_is_refused(trained, tmp_path):

@@ -88,11 +88,13 @@ class CountingPredictor(BandPredictor[CountingJob]):
             self.rows(result, image.shape[-2:], wanted, place),
             self.picture_files[0].format(entry.name),
         )
-        if wanted.regions and not any(row["pixels"] for row in rows[_REGIONS]):
-            units = "longitude and latitude on a GeoTIFF, and else in pixels"
-            notices.append(f"No zone of {wanted.regions.file} touches some of the images. Zones are in {units}.")
         files = {overlay_file: self.encode_overlay(image, result)} if wanted.overlays else {}
-        return Predicted(entry.name, entry.image, files, rows, [overlay_file], notices=notices)
+        return Predicted(entry.name, entry.image, files, rows, [overlay_file], notices=notices + self.notices(rows))
+
+    def notices(self, rows: Rows) -> list[str]:
+        if _REGIONS not in rows or any(row["pixels"] for row in rows[_REGIONS]):
+            return []
+        return ["Some images touch no zone. Zones are in longitude and latitude on a GeoTIFF, and else in pixels."]
 
     def draw_overlay(self, image: Tensor, result: dict[str, Any]) -> Image.Image:
         names, density = self.job.data.category_names, result["density"]

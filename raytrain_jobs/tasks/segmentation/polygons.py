@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raytrain_jobs.inference.georeference import Georeference
-from raytrain_jobs.inference.outputs import GEOJSON_START
+from raytrain_jobs.inference.georeference import ONE_AT_A_TIME, Georeference
+from raytrain_jobs.inference.outputs import signed_geojson
 from raytrain_jobs.inference.tables import Table
 
 
@@ -33,7 +33,8 @@ def find_patches(mask: np.ndarray, class_count: int) -> list[Patch]:
     """Higher values are no data."""
     from rasterio.features import shapes
 
-    found = shapes(mask, mask < class_count)
+    with ONE_AT_A_TIME:
+        found = list(shapes(mask, mask < class_count))
     return [Patch(int(index), [np.array(ring, int) for ring in shape["coordinates"]]) for shape, index in found]
 
 
@@ -58,7 +59,7 @@ def geojson_bytes(patches: list[Patch], names: Sequence[str], place: Georeferenc
         properties = {"class": names[patch.class_index], "class_index": patch.class_index, "pixels": patch.pixels}
         geometry = {"type": "Polygon", "coordinates": turned}
         features.append({"type": "Feature", "properties": properties, "geometry": geometry})
-    return f'{GEOJSON_START}"features": {json.dumps(features)}}}'.encode()
+    return signed_geojson(json.dumps(features).encode())
 
 
 def coco_rows(patches: list[Patch], names: Sequence[str], size: tuple[int, ...]) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.georeference import georeference_of
 from raytrain_jobs.inference.onnx import write_onnx
 from raytrain_jobs.inference.outputs import Predicted, Rows, signed
@@ -73,16 +74,18 @@ class SegmentationPredictor(BandPredictor[SegmentationJob]):
         if wanted.probabilities:
             np.save(content := io.BytesIO(), result["probabilities"].numpy())
             files[f"probabilities/{entry.name}.npy"] = content.getvalue()
-        place, notices = georeference_of(path, self.job.data)
-        if place:
+        try:
+            place, notices = georeference_of(path, self.job.data)
+            missing = place.missing_pixels(entry.page) if place else None
+        except InputError as error:
+            place, notices = None, [f"{error} Until then it has no GeoTIFF mask, and any polygons are in pixels."]
+        if place and missing is not None:
             nodata = np.iinfo(mask.dtype).max
-            mask = np.where(place.valid_pixels(), mask, mask.dtype.type(nodata))
+            mask = np.where(missing, mask.dtype.type(nodata), mask)
             if entry.geotiff:
                 files[entry.geotiff] = place.geotiff(mask, nodata, palette(len(names)).tolist(), names)
             else:
-                notices.append(
-                    f"{entry.name}.tif and .mask.tif are taken, so it gets no GeoTIFF; choose another --out."
-                )
+                notices.append(f"{entry.name}.tif and .mask.tif are taken, so it has no GeoTIFF; choose another --out.")
         if wanted.polygons:
             patches, rows[_AREAS] = polygons.find_patches(mask, len(names)), polygons.area_rows(mask, names, place)
             if wanted.polygons == "coco":
