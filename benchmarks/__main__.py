@@ -21,7 +21,7 @@ SUITES = ("transport", "loops", "workers", "on_ray", "rendering", "memory", "pre
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", nargs="+", choices=[*SUITES, "compile", "scaling", "scan"], default=SUITES)
+    parser.add_argument("--only", nargs="+", choices=[*SUITES, "compile", "scaling", "scan", "uploads"], default=SUITES)
     parser.add_argument("--repeats", type=int, default=3, help="whole runs, or five turns each")
     parser.add_argument("--camvid", type=Path, help="CamVid's folder; by default generated data of its size")
     parser.add_argument("--lego", type=Path, help="a Blender scene; by default a generated one")

@@ -1,5 +1,6 @@
 """Interleaves contenders, and reports medians with their spread."""
 
+import shutil
 import subprocess
 import sys
 import time
@@ -11,6 +12,9 @@ from statistics import median
 import torch
 
 RATE = "samples/s"
+REPOSITORY = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "raytrain_jobs"]
+"""It runs the package that lies in the working directory."""
 
 
 @dataclass(frozen=True)
@@ -81,3 +85,11 @@ def peak_mib(command: list[str]) -> tuple[float, str]:
     between += "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, end='')"
     output, _, peak = subprocess.check_output([sys.executable, "-c", between, *command], text=True).rpartition("\n")
     return int(peak) / (2**20 if sys.platform == "darwin" else 2**10), output
+
+
+def release(commit: str, folder: Path) -> Path:
+    """A folder that holds the package as it was. It needs the repository's history."""
+    archive = folder / f"{commit}.tar"
+    subprocess.run(["git", "archive", "-o", archive, commit, "raytrain_jobs"], cwd=REPOSITORY, check=True)
+    shutil.unpack_archive(archive, folder / commit)
+    return folder / commit

@@ -3,7 +3,6 @@
 import json
 import shutil
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -12,29 +11,24 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.measure import Result, Setting, interleave, peak_mib, ratio, summary
+from benchmarks.measure import COMMAND, REPOSITORY, Result, Setting, interleave, peak_mib, ratio, release, summary
 from raytrain_jobs.tasks.segmentation import demo
 
-_RELEASE = "c9aefbf"
 _IMAGES, _CLASSES, _LARGE_SIDE = 1000, 19, 10_000
-_COMMAND = [sys.executable, "-m", "raytrain_jobs"]
-_REPOSITORY = Path(__file__).parents[1]
 
 
 def measure(setting: Setting) -> Iterator[Result]:
-    old, data = setting.folder / "release", setting.folder / "shapes"
-    subprocess.run(["git", "archive", "-o", f"{old}.tar", _RELEASE, "raytrain_jobs"], cwd=_REPOSITORY, check=True)
-    shutil.unpack_archive(f"{old}.tar", old)
+    old, data = release("c9aefbf", setting.folder), setting.folder / "shapes"
     demo.write_data(data, train_count=_IMAGES, val_count=4)
     run, images = _train(old, data), data / "images/train"
 
     def seconds(name: str, code: Path, *options: str) -> float:
         shutil.rmtree(out := setting.folder / name, ignore_errors=True)
         started = time.perf_counter()
-        subprocess.run([*_COMMAND, "predict", run, images, "--out", out, *options], cwd=code, check=True, stdout=2)
+        subprocess.run([*COMMAND, "predict", run, images, "--out", out, *options], cwd=code, check=True, stdout=2)
         return time.perf_counter() - started
 
-    contenders = {"old": (old,), "new": (_REPOSITORY,), "bare": (_REPOSITORY, "--no-overlays")}
+    contenders = {"old": (old,), "new": (REPOSITORY,), "bare": (REPOSITORY, "--no-overlays")}
     times = interleave({name: partial(seconds, name, *given) for name, given in contenders.items()}, setting.repeats)
     yield ratio(f"predict on {_IMAGES} small images, 0.1.1's time to ours", times["old"], times["new"], "s", least=2)
     yield ratio("The same, ours without overlays", times["old"], times["bare"], "s")
@@ -46,7 +40,7 @@ def measure(setting: Setting) -> Iterator[Result]:
     rows = [np.hstack([tiles[(row * count + n) % len(tiles)] for n in range(count)]) for row in range(count)]
     Image.fromarray(np.vstack(rows)[:_LARGE_SIDE, :_LARGE_SIDE]).save(large := setting.folder / "large.tif")
     started = time.perf_counter()
-    peak, _ = peak_mib([*_COMMAND, "predict", str(run), str(large), "--out", str(setting.folder / "large")])
+    peak, _ = peak_mib([*COMMAND, "predict", str(run), str(large), "--out", str(setting.folder / "large")])
     name, took = f"GB to predict 100 megapixels with {_CLASSES} classes", time.perf_counter() - started
     yield summary(name, [peak * 2**20 / 1e9], most=2.5, detail=f"It took {took:.0f} s.")
 
@@ -59,5 +53,5 @@ def _train(code: Path, data: Path) -> Path:
     job["model"] = {"architecture": "fpn", "backbone": "resnet18", "pretrained": False, "options": widths}
     job["train"] = {"steps": 60, "batch_size": 4, "validate_every": 60}
     (code / "job.json").write_text(json.dumps(job))
-    subprocess.run([*_COMMAND, "train", "job.json"], cwd=code, check=True, stdout=2)
+    subprocess.run([*COMMAND, "train", "job.json"], cwd=code, check=True, stdout=2)
     return code / "run"

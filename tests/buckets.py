@@ -13,12 +13,14 @@ class _Server:
     def __init__(self):
         self.is_down, self.refused, self.requests = False, 0, []
         """`requests` has the method, path and size of each."""
+        self.before_answer = lambda method, path, size: None
         self._server = self._listen()
         self.endpoint = f"127.0.0.1:{self._server.server_port}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def _admits(self, method, path, size):
         self.requests.append((method, path, int(size or 0)))
+        self.before_answer(method, path, int(size or 0))
         self.refused += self.is_down
         return not self.is_down
 

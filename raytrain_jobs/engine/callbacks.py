@@ -20,7 +20,7 @@ from raytrain_jobs.events import Notice, Stepped, Validated
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import History
 from raytrain_jobs.storage.records import Scores, State, Status, record_progress
-from raytrain_jobs.storage.weights import Weights, checked_best, read_details, weights_file, write_best, write_weights
+from raytrain_jobs.storage.weights import Weights, checked_best, read_details, weights_file, write_best
 
 WINDOW_STEPS = 20
 
@@ -144,15 +144,18 @@ class RunLogger(Callback):
         for name, picture in run.pictures.items():
             self.history.add_picture(run.step, "callback", name, picture)
 
-    def write_last_weights(self) -> None:
+    def last_weights(self) -> Weights:
         step, last = self._state.progress.step, self._state.progress.last
         scores = last if last and last.step == step else Scores(step=step, metrics={})
         tensors = portable(self._state.scored_model.state_dict())
-        write_weights(self._run, "last", Weights(tensors, self._task.job.model_dump(), scores))
+        return Weights(tensors, self._task.job.model_dump(), scores)
 
     def write_status(self, state: State) -> None:
+        record_progress(self._run, self.status(state))
+
+    def status(self, state: State) -> Status:
         progress = self._state.progress
-        now = Status(
+        return Status(
             task=self._task.job.task,
             state=state,
             step=progress.step,
@@ -163,4 +166,3 @@ class RunLogger(Callback):
             best=self.best.scores,
             last=progress.last,
         )
-        record_progress(self._run, now)

@@ -3,13 +3,14 @@
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
 from raytrain_jobs.config.loading import job_at
 from raytrain_jobs.config.section import seconds
+from raytrain_jobs.engine.background import Background
 from raytrain_jobs.engine.callbacks import WINDOW_STEPS, Callback, RunLogger, is_same_score
 from raytrain_jobs.engine.evaluation import Validation, checksum, gather_totals, validate
 from raytrain_jobs.engine.kernels import deterministic_kernels, training_kernels
@@ -22,13 +23,20 @@ from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, se
 from raytrain_jobs.engine.schedules import monitored_score
 from raytrain_jobs.engine.state import Progress
 from raytrain_jobs.engine.step import Signals, Stepper, start_training_mode
-from raytrain_jobs.engine.task import Batch, MovedRows, TaskParts, with_losses
+from raytrain_jobs.engine.task import Batch, MovedRows, TaskParts, Totals, with_losses
 from raytrain_jobs.engine.worker import Worker, torch_threads
 from raytrain_jobs.errors import RunError, name_some
 from raytrain_jobs.events import Notice, Saved, Started
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.records import Scores, Start, State, record_start
-from raytrain_jobs.storage.weights import Snapshot, new_checkpoint_name, prune_checkpoints, write_checkpoint
+from raytrain_jobs.storage.records import Scores, Start, State, record_progress, record_start
+from raytrain_jobs.storage.timing import write_timing
+from raytrain_jobs.storage.weights import (
+    Snapshot,
+    new_checkpoint_name,
+    prune_checkpoints,
+    write_checkpoint,
+    write_weights,
+)
 
 MAX_FAULTS_IN_A_ROW = 10
 _PREEMPTION_POLL_SECONDS = 2.0
@@ -76,6 +84,7 @@ class _Loop:
         self.time = TimeAccount(self.loader, worker, folder, is_resumed=self.progress.step > 0)
         self.next_change = next((one for one in self.job.train.changes if one.step > self.progress.steps_done), None)
         self.saved_at = self.asked_at = time.monotonic()
+        self.upload: Background | None = None
 
     @property
     def callbacks(self) -> list[Callback]:
@@ -116,7 +125,14 @@ class _Loop:
                 worker.emit(Started(step, self.plan.total_steps, *where))
             self.call_own("on_start", step)
             self.follow_callbacks()
-            stopped = self.take_steps(stack.enter_context(closing(self.loader.batches(step))))
+            try:
+                stopped = self.take_steps(stack.enter_context(closing(self.loader.batches(step))))
+            except Exception:
+                with suppress(
+                    Exception
+                ):  # the checkpoint is still good, and nothing may be written once the run has ended
+                    self.finish_upload(waits=worker.rank == 0)
+                raise
             if self.logger:
                 self.time.warn_if_starved()
             self.record("finished" if self.finished else "stopped" if stopped else "running")
@@ -131,6 +147,8 @@ class _Loop:
         worker, stopped = self.worker, self.is_paused
         while not (self.finished or stopped or self.is_at_change):
             signals = Signals() if self.progress.validation_due else self.step(batches)
+            # Whatever else writes the status, forks or talks to Ray Train comes after the upload.
+            self.finish_upload(waits=self.progress.validation_due or signals.ask_about_preemption)
             preempted = signals.ask_about_preemption and worker.is_preempted()
             # A validation can outlast a grace period, so it is left for the next start.
             validated = False
@@ -141,8 +159,10 @@ class _Loop:
             # The next loop's clock starts anew, so without this frequent changes would leave no checkpoint.
             ends = stopped or self.finished or self.is_at_change
             if signals.save or ends or preempted or (validated and not worker.manages_checkpoints):
+                self.finish_upload(waits=True)
+                can_go_on = worker.manages_checkpoints and not (self.folder.is_local or ends or preempted)
                 with self.time.spent_on("saving"):
-                    self.save()
+                    self.save(in_background=can_go_on)
         return stopped
 
     def build_stepper(self) -> None:
@@ -218,8 +238,9 @@ class _Loop:
 
     def decide(self) -> Signals:
         now, every, step = time.monotonic(), self.job.run.checkpoint_every, self.progress.step + 1
-        save = step % every == 0 if isinstance(every, int) else now - self.saved_at >= seconds(every)
-        ask = now - self.asked_at >= _PREEMPTION_POLL_SECONDS
+        is_free = self.upload is None
+        save = step % every == 0 if isinstance(every, int) else is_free and now - self.saved_at >= seconds(every)
+        ask = is_free and now - self.asked_at >= _PREEMPTION_POLL_SECONDS
         if ask:
             self.asked_at = now
         return Signals(save, self.worker.should_stop(), ask)
@@ -289,24 +310,52 @@ class _Loop:
         progress.validated_data = checksum(newest.checksums)
         return True
 
-    def save(self) -> None:
+    def save(self, in_background: bool) -> None:
         totals = gather_totals(self.state.epoch_totals, self.worker)
         name = self.worker.from_rank_zero(new_checkpoint_name(self.progress.step))
         self.worker.mark(f"saving step {self.progress.step}")
         if overflowed := self.state.overflowed():
             problem = f"The weights overflowed by step {self.progress.step} ({name_some(overflowed, 3)})"
             raise RunError(f"{problem}, and are not saved; lower optimizer.lr{_ANEW}")
-        with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
-            if self.logger:
-                self.logger.history.flush()
-                self.logger.write_last_weights()
-                write_checkpoint(self.state.snapshot(totals), Path(staging))
-            self.worker.report(self.reported_metrics(), name, Path(staging) if self.logger else None)
+        report = partial(self.worker.report, self.reported_metrics(), name)
+        store = self.prepare_files(self.logger, totals, report) if self.logger else partial(report, None)
+        announce = partial(self.announce, Saved(self.progress.step, self.progress.steps_done))
+        if in_background:
+            self.upload = Background(store, announce)
+        else:
+            store()
+            announce()
+
+    def prepare_files(self, logger: RunLogger, totals: Totals, report: Callable[[Path], None]) -> Callable[[], None]:
+        """Copies all that a save writes. What it returns writes that, and touches nothing that a step changes."""
+        folder, history, weights = self.folder, logger.history.take_files(), logger.last_weights()
+        snapshot, status, timing = self.state.snapshot(totals), logger.status("running"), self.time.so_far
+        prunes = self.worker.manages_checkpoints and not self.progress.faults_in_a_row
+
+        def store() -> None:
+            for file, content in history.items():
+                folder.write(file, content)
+            write_weights(folder, "last", weights)
+            with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
+                write_checkpoint(snapshot, Path(staging))
+                report(Path(staging))
+            write_timing(folder, timing)
+            record_progress(folder, status)
+            if prunes:
+                prune_checkpoints(folder, self.job.run.keep_checkpoints)
+
+        return store
+
+    def finish_upload(self, waits: bool) -> None:
+        if (upload := self.upload) and (waits or upload.has_ended):
+            self.worker.mark("uploading a checkpoint" if self.worker.rank == 0 else None)
+            self.upload = None
+            with self.time.spent_on("saving"):
+                upload.finish()
+
+    def announce(self, saved: Saved) -> None:
         self.saved_at = time.monotonic()
-        self.record("running")
-        self.worker.emit(Saved(self.progress.step, self.progress.steps_done))
-        if self.logger and self.worker.manages_checkpoints and not self.progress.faults_in_a_row:
-            prune_checkpoints(self.folder, self.job.run.keep_checkpoints)
+        self.worker.emit(saved)
 
     def reported_metrics(self) -> dict[str, float]:
         last = self.progress.last
@@ -315,5 +364,5 @@ class _Loop:
     def record(self, state: State) -> None:
         if self.logger:
             self.logger.history.flush()
-            self.time.write()
+            write_timing(self.folder, self.time.so_far)
             self.logger.write_status(state)

@@ -18,7 +18,7 @@ from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.events import Notice
 from raytrain_jobs.run_files import PROFILE
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.timing import Timing, read_timing, write_timing
+from raytrain_jobs.storage.timing import Timing, read_timing
 
 _WARM_UP_STEPS, _TRACED_STEPS = 10, 5
 _SETTLING_SECONDS = 60
@@ -26,7 +26,7 @@ _SETTLING_SECONDS = 60
 
 class TimeAccount(Callback):
     def __init__(self, loader: TrainingLoader, worker: Worker, run: RunFolder, is_resumed: bool) -> None:
-        self._loader, self._worker, self._run = loader, worker, run
+        self._loader, self._worker = loader, worker
         self._earlier, self._timing = read_timing(run) if is_resumed and worker.rank == 0 else Timing(), Timing()
         self._is_warm = self._has_warned = False
 
@@ -48,8 +48,9 @@ class TimeAccount(Callback):
             yield
         setattr(self._timing, part, getattr(self._timing, part) + time.perf_counter() - started)
 
-    def write(self) -> None:
-        write_timing(self._run, self._earlier + self._timing)
+    @property
+    def so_far(self) -> Timing:
+        return self._earlier + self._timing
 
     def warn_if_starved(self) -> None:
         if self._has_warned or not self._timing.is_starved:

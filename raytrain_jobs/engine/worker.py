@@ -46,7 +46,10 @@ class Worker(ABC):
 
     @abstractmethod
     def report(self, metrics: dict[str, float], checkpoint_name: str, files: Path | None) -> None:
-        """Called by all workers together; rank 0 has the files. Returns once they are stored."""
+        """Called by all workers together; rank 0 has the files. Returns once they are stored.
+
+        Steps may go on meanwhile, on another thread, so it must not use torch.distributed.
+        """
 
     @abstractmethod
     def should_stop(self) -> bool: ...

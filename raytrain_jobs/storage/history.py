@@ -61,14 +61,19 @@ class History:
             write_picture(self._run, f"{PREVIEWS}/step-{step:08d}", name, picture)
 
     def flush(self) -> None:
+        for name, content in self.take_files().items():
+            self._run.write(name, content)
+
+    def take_files(self) -> dict[str, bytes]:
+        """What `flush` would write, by path. The caller must write it."""
+        files = {}
         if self._rows:
             part = io.BytesIO()
             pq.write_table(pa.Table.from_pylist(self._rows, _SCHEMA), part)
             last = self._rows[-1]  # a validation that is repeated replaces its own part
-            self._run.write(f"{METRICS}/step-{last['step']:08d}-{last['split']}.parquet", part.getvalue())
+            files[f"{METRICS}/step-{last['step']:08d}-{last['split']}.parquet"] = part.getvalue()
             self._rows = []
-        if self._board:
-            self._board.flush()
+        return files | (self._board.take_files() if self._board else {})
 
     def close(self) -> None:
         if self._board:
@@ -126,7 +131,6 @@ class _EventFiles:
     """
 
     def __init__(self, run: RunFolder, step: int) -> None:
-        self._run = run
         self._staging = None if run.is_local else tempfile.TemporaryDirectory()
         self._folder = Path(self._staging.name if self._staging else run.path(TENSORBOARD))
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -147,13 +151,16 @@ class _EventFiles:
     def add_picture(self, step: int, tag: str, pixels: np.ndarray) -> None:
         self._write(step=step, summary=summary.image(tag, pixels, dataformats="HWC"))
 
-    def flush(self) -> None:
+    def take_files(self) -> dict[str, bytes]:
         self._writer.flush()
-        if self._staging and self._has_news:  # an object cannot be appended to, so each upload is a file of its own
-            self._run.write(f"{TENSORBOARD}/{self._path.name}", self._path.read_bytes())
-            self._writer.close()
-            self._path.unlink()
-            self._start_file()
+        if not (self._staging and self._has_news):
+            return {}
+        # An object cannot be appended to, so each upload is a file of its own.
+        files = {f"{TENSORBOARD}/{self._path.name}": self._path.read_bytes()}
+        self._writer.close()
+        self._path.unlink()
+        self._start_file()
+        return files
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # all that a checkpoint covers is flushed
