@@ -15,7 +15,8 @@ class Background:
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
-            self._future.set_result(work())
+            work()
+            self._future.set_result(None)
         except BaseException as error:
             self._future.set_exception(error)
 
