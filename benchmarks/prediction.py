@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 from benchmarks.measure import COMMAND, REPOSITORY, Result, Setting, interleave, peak_mib, ratio, release, summary
@@ -38,10 +39,13 @@ def measure(setting: Setting) -> Iterator[Result]:
     tiles = [np.array(Image.open(file)) for file in sorted(images.iterdir())]
     count = -(-_LARGE_SIDE // len(tiles[0]))
     rows = [np.hstack([tiles[(row * count + n) % len(tiles)] for n in range(count)]) for row in range(count)]
-    Image.fromarray(np.vstack(rows)[:_LARGE_SIDE, :_LARGE_SIDE]).save(large := setting.folder / "large.tif")
+    # A pixel's size, a tie point and a value for no data.
+    tags = [(33550, 12, 3, (1, 1, 0)), (33922, 12, 6, (0, 0, 0, 5000, 9000, 0)), (42113, 2, 0, "0")]
+    large = setting.folder / "large.tif"
+    tifffile.imwrite(large, np.vstack(rows)[:_LARGE_SIDE, :_LARGE_SIDE], tile=(512, 512), extratags=tags)
     started = time.perf_counter()
     peak, _ = peak_mib([*COMMAND, "predict", str(run), str(large), "--out", str(setting.folder / "large")])
-    name, took = f"GB to predict 100 megapixels with {_CLASSES} classes", time.perf_counter() - started
+    name, took = f"GB to predict a GeoTIFF of 100 megapixels with {_CLASSES} classes", time.perf_counter() - started
     yield summary(name, [peak * 2**20 / 1e9], most=2.5, detail=f"It took {took:.0f} s.")
 
 

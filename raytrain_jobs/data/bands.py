@@ -6,7 +6,6 @@ A model gets [C, H, W] with black at 0 and white at 255: uint8 for photographs, 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from raytrain_jobs.errors import InputError
 GREY = 116
 """What padding and missing values become: about ImageNet's mean."""
 _IMAGES_MEASURED, _PIXELS_MEASURED = 64, 2**18
-_VALUES_SCALED = 2**22
+_VALUES_AT_ONCE = 2**22
 _WHITE_16_BIT = 2**16 - 1
 Source = tuple[Path, int | None]
 """A file, and the slice if it is a stack."""
@@ -45,7 +44,8 @@ def missing_pixels(path: Path, page: int | None, config: ImageDataSection) -> np
     if info.nodata is None and config.nodata is None and not info.dtype.startswith("float"):
         return np.zeros(info.size, bool)
     bands, nodata = _stored(path, page, config, lambda path, page, exif: read_page(path, page))
-    return reduce(np.logical_and, (np.isnan(_without_nodata(band, nodata, config)) for band in _chosen(bands, config)))
+    strips = np.array_split(bands, 1 + bands.size // _VALUES_AT_ONCE, axis=1)
+    return np.vstack([np.isnan(_without_nodata(_chosen(one, config), nodata, config)).all(axis=0) for one in strips])
 
 
 def _stored(
@@ -72,7 +72,7 @@ def as_input(bands: np.ndarray, nodata: float | None, config: ImageDataSection, 
     bands = _chosen(bands, config)
     if isinstance(config.scaling, list):
         image = torch.from_numpy(_without_nodata(bands, nodata, config))
-        for strip in image.split(max(1, _VALUES_SCALED // image[:, 0].numel()), dim=1):  # it makes several copies
+        for strip in image.split(max(1, _VALUES_AT_ONCE // image[:, 0].numel()), dim=1):  # it makes several copies
             strip.copy_(scaled(strip, config.scaling))
     else:
         image = torch.from_numpy(np.array(bands if bands.itemsize == 1 else (bands / 257).round(), np.uint8))

@@ -108,8 +108,14 @@ def read_image(path: Path, mode: str = "RGB", *, exif: str = "apply") -> Tensor:
     return picture if orientation == 1 else torch.from_numpy(as_stored(picture.numpy(), orientation))
 
 
+def _turned_upright(image: Image.Image) -> Image.Image:
+    """Pillow would copy one that is upright, which for a large image is the peak of memory."""
+    image.load()
+    return image if image.getexif().get(ExifTags.Base.Orientation, 1) == 1 else ImageOps.exif_transpose(image)
+
+
 def from_pillow(image: Image.Image, mode: str = "RGB") -> Tensor:
-    image = ImageOps.exif_transpose(image)
+    image = _turned_upright(image)
     if image.mode == "F":
         raise ValueError("its pixels are floating-point numbers; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # Pillow would clip these at 255
@@ -141,7 +147,7 @@ def _decode_png(path: Path) -> np.ndarray:
 
 def bands_of(image: Image.Image) -> np.ndarray:
     """As `read_bands`."""
-    image = ImageOps.exif_transpose(image)
+    image = _turned_upright(image)
     if not image.mode.startswith(("I", "F")) and image.mode not in ("L", "LA", "RGB", "RGBA"):
         image = image.convert("L" if image.mode == "1" else "RGB")
     bands = np.moveaxis(np.atleast_3d(np.asarray(image)), -1, 0)
