@@ -69,8 +69,6 @@ class SegmentationPredictor(BandPredictor[SegmentationJob]):
         names, mask, rows = self.job.data.class_names, result["mask"].numpy(), Rows()
         mask_file, overlay_file, geojson_file = (one.format(entry.name) for one in (*self.picture_files, _GEOJSON))
         files: dict[str, Any] = {mask_file: signed(mask_picture(result["mask"], len(names)))}
-        if wanted.overlays:
-            files[overlay_file] = self.encode_overlay(image, result)
         if wanted.probabilities:
             np.save(content := io.BytesIO(), result["probabilities"].numpy())
             files[f"probabilities/{entry.name}.npy"] = content.getvalue()
@@ -92,6 +90,8 @@ class SegmentationPredictor(BandPredictor[SegmentationJob]):
                 rows[_COCO] = polygons.coco_rows(patches, names, mask.shape)
             else:
                 files[geojson_file] = polygons.geojson_bytes(patches, names, place)
+        if wanted.overlays:  # last, so that its bytes are not held while the rest is made
+            files[overlay_file] = self.encode_overlay(image, result)
         outdated = [overlay_file, geojson_file, entry.geotiff or f"{entry.name}.tif"]
         return Predicted(entry.name, entry.image, files, rows, outdated, notices=notices)
 

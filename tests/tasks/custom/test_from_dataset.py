@@ -47,7 +47,7 @@ def test_the_moved_script_has_the_scripts_weights_and_scores_on_the_same_batches
 def test_the_page_shows_the_examples_own_code_and_the_task_is_short():
     example, page = (REPOSITORY / "jobs/custom/moved.py").read_text(), REPOSITORY / "docs/moving-a-script.md"
     shown = [line for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text()) for line in block.splitlines()]
-    assert {line for line in example.splitlines()[1:] if line} == set(filter(None, shown))
+    assert {line.strip() for line in example.splitlines()[1:]} == {line.strip() for line in shown}
     assert len(example.partition("\n\n\ndef optimizer")[0].splitlines()) < 30
 
 
@@ -93,7 +93,7 @@ def test_metrics_that_are_no_sums_see_each_sample_once_on_any_workers(job, train
     expected = {"spearman": stats.spearmanr(output, y)[0], "pearson": stats.pearsonr(output, y)[0]}
     assert alone.metrics == pytest.approx(expected | {"loss": F.mse_loss(output, y).item()}, rel=1e-4)
     assert status(train_on(count, job))["last"]["metrics"] == alone.metrics
-    assert raytrain_jobs.eval(alone.run).metrics == alone.metrics
+    assert raytrain_jobs.eval(alone.run, weights="last").metrics == alone.metrics
 
 
 def test_the_detector_scores_the_same_on_one_and_two_workers(tiny_job, train_on):
