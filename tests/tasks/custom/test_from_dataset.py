@@ -52,6 +52,7 @@ def test_the_page_shows_the_examples_own_code_and_the_task_is_short():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_drill_passes_on_the_moved_script(ray_cluster, tiny_data, tmp_path):
     overrides = f"data.root={tiny_data('moved')}", f"run.storage={tmp_path}", "train.micro_batch_size=4"
     result = raytrain_jobs.drill(MOVED, *overrides, "run.gpu=false")
