@@ -75,7 +75,7 @@ def test_a_file_as_people_save_it_is_the_same_job(load, content):
         ("train.batch_size=true", "train.batch_size is True, but must be a whole number."),
         ("optimizer.lr=-1", "optimizer.lr is -1, but must be greater than 0."),
         ("optimizer.lr=.nan", "optimizer.lr is nan, but must be a finite number."),
-        ("optimizer.name=lion", "optimizer.name is 'lion'; use one of 'sgd', 'adam', 'adamw', 'radam'."),
+        ("optimizer.name=lion", "optimizer.name is 'lion'; use one of 'sgd', 'adam', 'adamw', 'radam', 'custom'."),
         ("optimizer.eps=0.1", "optimizer.eps is 0.1, but does not apply to this optimizer.name"),
         ("schedule.name=multi_step", "schedule.milestones is missing; add it"),
         ("run.gpu=2", "run.gpu is 2, but must be true or false or 'auto'."),

@@ -45,4 +45,7 @@ def test_a_search_is_stored_under_the_keys_of_format_1(tmp_path):
     write_search(folder, search)
 
     assert [trial.is_retryable for trial in search.trials] == [True, False]
-    assert json.loads((tmp_path / "search.json").read_text()) == stored
+    written = json.loads((tmp_path / "search.json").read_text())  # it has further keys
+    trials = zip(written["trials"], stored["trials"], strict=True)
+    written["trials"] = [{key: trial[key] for key in old} for trial, old in trials]
+    assert {key: written[key] for key in stored} == stored

@@ -69,7 +69,7 @@ def _pyramid_job(root):
     train = {"steps": 8, "batch_size": 6, "micro_batch_size": 2, "validate_every": 100, "precision": "fp32"}
     return {
         "task": "counting",
-        "data": {"root": root, "by_category": True, "augment": augment},
+        "data": {"root": root, "by_category": True, "match_radius": 16, "augment": augment},
         "model": body | {"downscale": 2, "reduction": 16, "whole_counts": True},
         "loss": {"ot_weight": 0.0},
         "optimizer": {"name": "adam", "lr": 0.01},

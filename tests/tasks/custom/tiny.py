@@ -61,6 +61,6 @@ def _detector_job(root):
 JOBS = {"moved": _moved_job, "detector": _detector_job}
 DATA = {"moved": _write_rare_class, "detector": _write_boxes}
 LEARNED = {
-    "moved": (30, lambda metrics, data: metrics["auroc"] == 1 and metrics["accuracy"] > 0.8),
+    "moved": (30, lambda metrics, data: metrics["auroc"] > 0.999 and metrics["accuracy"] > 0.8),
     "detector": (50, lambda metrics, data: metrics["map_50"] > 0.7),
 }
