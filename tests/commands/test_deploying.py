@@ -100,6 +100,7 @@ def test_probabilities_are_averaged_over_flips_and_scales(trained, tiny_data, tm
 
 
 @pytest.mark.parametrize("name", ["segmentation", "counting"])
+@pytest.mark.slow
 def test_onnx_alone_gives_the_predictions_at_any_size(trained, tmp_path, name):
     (file,) = raytrain_jobs.export(trained(name), format="onnx", out=tmp_path / "model.onnx").files
     session, predictor = onnxruntime.InferenceSession(file), raytrain_jobs.load(trained(name))

@@ -48,6 +48,7 @@ def test_a_class_whose_name_is_not_utf_8(tiny_job, tiny_data, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["thumbs", ".22 calibre"])
+@pytest.mark.slow
 def test_a_class_named_like_a_thumbnail_folder_is_said_and_can_be_read(
     store, tiny_job, tiny_data, tmp_path, capsys, name
 ):

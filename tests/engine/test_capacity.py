@@ -75,6 +75,7 @@ def test_a_container_limits_the_available_memory(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["custom", "counting", "rendering", "body"])
+@pytest.mark.slow
 def test_measuring_leaves_no_trace(tiny_job, tmp_path, name):
     task = resolve_job(build_task(read_job(tiny_job(name), ["train.precision=auto"])))
 

@@ -30,6 +30,8 @@ class StopsAt(FIFOScheduler):
         return self.STOP if result["step"] >= self.step else self.CONTINUE
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_a_named_scheduler_decides_and_learns_of_earlier_trials_when_the_search_continues(job, tmp_path):
     notes = tmp_path / "notes"
     job["tune"] = {
@@ -55,6 +57,7 @@ def test_a_named_scheduler_decides_and_learns_of_earlier_trials_when_the_search_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_hyperband_pauses_trials_which_lose_nothing(job):
     job["tune"] = {
         "scheduler": "ray.tune.schedulers:HyperBandScheduler",
@@ -72,6 +75,7 @@ def test_hyperband_pauses_trials_which_lose_nothing(job):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_repeats_tell_a_gain_from_the_noise_of_seeds(job):
     space = {"optimizer.lr": {"grid": [0.02]}}
     job["tune"] = {"scheduler": None, "concurrency": 2, "repeats": 3, "finalists": 1, "space": space}

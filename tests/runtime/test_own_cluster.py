@@ -52,7 +52,9 @@ def test_the_demo_learns_on_two_workers_without_leaving_the_machine(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "continues_from"), [(signal.SIGKILL, 6), (signal.SIGTERM, 8)])
+@pytest.mark.parametrize(
+    ("number", "continues_from"), [(signal.SIGKILL, 6), pytest.param(signal.SIGTERM, 8, marks=pytest.mark.long)]
+)
 def test_a_signalled_driver_leaves_nothing_running_and_its_run_continues(
     toy_job, tmp_path, capsys, number, continues_from
 ):

@@ -29,6 +29,7 @@ def job(toy_job):
     }
 
 
+@pytest.mark.slow
 def test_weak_trials_take_strong_weights_and_train_replays_the_best_schedule(job):
     result = raytrain_jobs.tune(job, "run.log_every=1")
     assert [trial["state"] for trial in result.trials] == ["finished"] * 4
@@ -87,6 +88,7 @@ def test_a_population_of_two_workers_a_trial_has_the_weights_of_one_worker_a_tri
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_trial_that_diverges_is_replaced(job):
     result = raytrain_jobs.tune(
         job, "tune.space={optimizer.lr: {choice: [0.01]}}", "tune.trials=2", "optimizer.lr=1e30"

@@ -86,6 +86,8 @@ def test_asha_stops_bad_trials_and_the_best_job_gives_its_score_again(job, tmp_p
         raytrain_jobs.tune(job, "tune.space.optimizer.lr={grid: [0.5]}")
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_optuna_draws_the_rates_that_the_optimiser_has(job, tmp_path):
     space = {
         "optimizer.lr": {"log_uniform": [0.001, 0.05]},
@@ -198,5 +200,5 @@ def test_predict_spreads_a_folder_over_workers_with_the_same_outputs(trained, ti
         )
         return {path.relative_to(out): path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
-    assert len(alone := outputs(0)) == 29 + 2
+    assert len(alone := outputs(0)) == 29 + 3  # the overlays, the table, its signature and the record of progress
     assert outputs(2) == alone

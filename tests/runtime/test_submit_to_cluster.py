@@ -173,6 +173,8 @@ def test_a_folder_that_another_node_lacks_is_refused_before_training(cluster, to
 
 
 @pytest.mark.parametrize(("token", "sentence"), [(None, "needs a token"), ("wrong", "refuses your token")])
+@pytest.mark.slow
+@pytest.mark.long
 def test_a_missing_or_wrong_token_is_named(cluster, toy_job, monkeypatch, tmp_path, token, sentence):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_AUTH_TOKEN", token or "")

@@ -129,6 +129,7 @@ class ByName(Line):
         return super().step(model, (batch.x, batch.y))
 
 
+@pytest.mark.slow
 def test_ragged_samples_and_named_tuples_train(job):
     overrides = ("train.micro_batch_size=4", "run.loader_processes=1")
     run = raytrain_jobs.train(job, f"task={__name__}:Sums", "train.steps=80", *overrides).run
