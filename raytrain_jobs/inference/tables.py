@@ -58,11 +58,13 @@ class Table:
         if not self._has_changed:
             return
         content = self.text().encode()
-        # The last one stays, since a kill may leave that version of the table.
-        signature, file = f"{hashlib.sha256(content).hexdigest()}\n", signatures_of(self._out.path / self.name)
-        signatures = self._earlier_signatures + self._last_signature + signature
-        self._out.write(file.relative_to(self._out.path).as_posix(), signatures.encode())
+        signature = f"{hashlib.sha256(content).hexdigest()}\n"
+        file = signatures_of(self._out.path / self.name).relative_to(self._out.path).as_posix()
+        # The last one stays until the table is written, since a kill may leave that version.
+        self._out.write(file, (self._earlier_signatures + self._last_signature + signature).encode())
         self._out.write(self.name, content)
+        if self._last_signature:
+            self._out.write(file, (self._earlier_signatures + signature).encode())
         self._last_signature, self.exists, self._has_changed = signature, True, False
 
     def key(self, image: str) -> str:
