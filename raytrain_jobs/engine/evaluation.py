@@ -155,15 +155,8 @@ class Evaluator:
         taken, self.metric_inputs = self.metric_inputs, {}
         return taken
 
-    def merged(self, other: "Evaluator") -> "Evaluator":
-        by_sample: dict[str, Any] = {
-            name: rows | vars(other)[name] for name, rows in vars(self).items() if isinstance(rows, dict)
-        }
-        by_sample["totals"] = add_totals(self.totals, other.totals)
-        return Evaluator(**by_sample)
-
     def add(self, task: TaskParts, later: "Evaluator") -> None:
-        """As `merged`, in place, and it keeps only the pictures of the worst."""
+        """Takes in the samples of another, and keeps only the pictures of the worst."""
         self.totals = add_totals(self.totals, later.totals)
         for name, rows in vars(later).items():
             if isinstance(rows, dict) and name != "totals":
@@ -216,7 +209,9 @@ def validate(task: TaskParts, model: nn.Module, worker: Worker) -> Validation | 
                     own.update(inputs, samples.names)
             if stops:
                 break
-    whole = reduce(Evaluator.merged, worker.gather(evaluator))
+    whole = Evaluator()
+    for part in worker.gather(evaluator):
+        whole.add(task, part)
     if len(whole.scores) < len(samples.names):
         return None
     names, summary = samples.names, whole.summarise(task, own)
@@ -227,7 +222,7 @@ def validate(task: TaskParts, model: nn.Module, worker: Worker) -> Validation | 
         summary,
         [{"sample": name, **whole.scores[index]} for index, name in enumerate(names)],
         {names[index]: picture for index, picture in whole.pictures.items()},
-        {names[i]: picture for i in whole.worst_of(task, whole.worst) if (picture := whole.worst[i]) is not None},
+        {names[i]: picture for i, picture in whole.worst.items() if picture is not None},
         [whole.checksums[index] for index in range(len(names))],
     )
 
