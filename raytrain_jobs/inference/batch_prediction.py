@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, cast
 
-from raytrain_jobs.data.listing import find_images, stem_below
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.data.listing import IMAGE_SUFFIXES, files_below, stem_below
+from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.inference.georeference import side_files
 from raytrain_jobs.inference.outputs import OutputFolder, Predicted, is_prediction, refuse_to_overwrite
 from raytrain_jobs.inference.pipeline import MOST_IN_A_BATCH, Pipeline, video_file
@@ -155,7 +155,11 @@ def _files_to_predict(source: Path, out: Path) -> dict[str, str]:
     if source.is_file():
         return {source.stem: source.name}
     out = out.resolve()
-    paths = [path for path in find_images(source) if not (path.resolve().is_relative_to(out) and is_prediction(path))]
+    found = files_below(source, suffixes={*IMAGE_SUFFIXES, *_VIDEO_SUFFIXES})
+    inputs = [path for path in found if not (path.resolve().is_relative_to(out) and is_prediction(path))]
+    if videos := [path.relative_to(source).as_posix() for path in inputs if path.suffix.lower() in _VIDEO_SUFFIXES]:
+        log.warning("Videos inside a folder are left out: %s. Give each as the input.", name_some(videos))
+    paths = [path for path in inputs if path.suffix.lower() not in _VIDEO_SUFFIXES]
     if not paths:
         raise InputError(f"{source} holds no images; give an image, one video, or a folder of PNG or JPEG files.")
     uses = Counter(stem_below(path, source).casefold() for path in paths)

@@ -90,6 +90,14 @@ def test_an_interrupted_video_keeps_its_earlier_rows_and_another_of_its_stem_sta
     assert (table.read_bytes(), len(read_rows(table))) == (before, 10)
 
 
+def test_a_video_inside_a_folder_is_named_and_left_out(trained, tiny_data, tmp_path, capsys):
+    write(tmp_path / "in/day/gate.MOV", "")
+    shutil.copy(tiny_data("counting") / "images/val-000.png", tmp_path / "in")
+    (table,) = raytrain_jobs.predict(trained("counting"), tmp_path / "in", out=tmp_path / "out").files
+    assert [row["image"] for row in read_rows(table)] == ["val-000.png"]
+    assert "left out: day/gate.MOV" in capsys.readouterr().err
+
+
 def test_what_a_video_cannot_have_is_refused(trained, tmp_path):
     video = write(tmp_path / "notes.mp4", "no video")
     with pytest.raises(InputError, match=r"Cannot read .*notes\.mp4 as a video"):
