@@ -98,9 +98,10 @@ def test_a_run_on_google_cloud_storage_outlives_a_killed_worker(toy_job, gcs_buc
     overrides = ("run.checkpoint_every=3", "train.exact=true")
     unbroken = raytrain_jobs.train(toy_job, *overrides).run
     plan_faults(toy_job, ("kill", 8, 0))
-    raytrain_jobs.train(toy_job, *overrides, "run.workers=1", f"run.storage={gcs_bucket.uri}")
+    waits = "train.validate_every=7"  # a validation waits for the upload before it
+    raytrain_jobs.train(toy_job, *overrides, waits, "run.workers=1", f"run.storage={gcs_bucket.uri}")
     starts = [start["step"] for start in json.loads(gcs_bucket.read("toy/run.json"))["starts"]]
-    assert starts in ([0, 3], [0, 6])  # step 6 may still be on its way, but has waited for step 3
+    assert starts == [0, 6]
     torch.testing.assert_close(load(gcs_bucket.read("toy/weights/last.safetensors")), weights(unbroken), rtol=0, atol=0)
     assert sum(key.endswith("/manifest.json") for key in gcs_bucket.objects()) == 2
 
