@@ -1,5 +1,5 @@
 # raytrain-jobs train jobs/counting/shanghaitech-b-cpu.yaml data.root=path/to/part_B
-# ShanghaiTech B with DACE and DM-Count in about 10 minutes on two cores with bf16. Scores: docs/performance.md.
+# ShanghaiTech B with DACE and DM-Count in about 13 CPU-minutes with bf16. Scores: docs/performance.md.
 # The other heads: model.head=regression, and model.head=zip loss={}.
 name: shanghaitech-b-cpu
 task: counting

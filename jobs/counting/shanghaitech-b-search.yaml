@@ -1,5 +1,5 @@
 # raytrain-jobs tune jobs/counting/shanghaitech-b-search.yaml data.root=path/to/part_B
-# Short trials, for about 10 minutes on two cores.
+# Short trials, in under 10 minutes on two cores. Figures: docs/search.md.
 name: shanghaitech-b-search
 task: counting
 data:

@@ -1,5 +1,5 @@
 # raytrain-jobs tune jobs/segmentation/camvid-search.yaml data.root=path/to/CamVid
-# Short trials, for about 10 minutes on two cores.
+# Short trials, in under 10 minutes on two cores. Figures: docs/search.md.
 name: camvid-search
 task: segmentation
 data:
