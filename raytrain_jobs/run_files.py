@@ -22,6 +22,9 @@ EARLIER = "earlier"
 RESULTS = (METRICS, PREVIEWS, EVAL, VALIDATION, PROFILE, TIMING_FILE, TRACKERS, CHECKPOINTS, WEIGHTS, JOB_FILE)
 """In the order in which they move to EARLIER: the weights late, so that the next start finishes a cut move."""
 
+SCANS = ".scans"
+"""In `run.storage` itself."""
+
 SEARCH_FILE = "search.json"
 TRIALS = "trials"
 TRIALS_TABLE = "trials.parquet"

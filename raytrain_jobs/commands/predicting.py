@@ -13,7 +13,7 @@ from raytrain_jobs.commands.guard import command, writing_into
 from raytrain_jobs.commands.trained_models import WORKER_KEYS, StoredModel, inferring, open_model, require_count
 from raytrain_jobs.config.own_code import import_own, references
 from raytrain_jobs.console.progress import counted, progress_console, quietly
-from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.data.paths import Access, data_path
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.batch_prediction import BatchPrediction, is_video
 from raytrain_jobs.inference.georeference import GEO_EXTRA, has_rasterio
@@ -95,7 +95,7 @@ def predict(
     with progress_console() as console, writing_into(out, takes_bucket=True) as folder:
         stored = open_model(run, weights, overrides, refuse_code, ("data.also_read", *WORKER_KEYS * bool(workers)))
         predictor, shown = (stored.without_gpu() if workers else stored).predictor(), partial(counted, console=console)
-        path = None if source is None else data_path(source, also_read=predictor.job.data.also_read)
+        path = None if source is None else data_path(source, Access(also_read=predictor.job.data.also_read))
         if path and not path.exists():
             raise InputError(f"{path} does not exist; check the path of the input.")
         _check_options(predictor, path, [option for option, value in given.items() if value])

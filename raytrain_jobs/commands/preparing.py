@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
+from raytrain_jobs.commands.full_scan import reading_all
 from raytrain_jobs.commands.guard import command, writing_into
 from raytrain_jobs.commands.training import check_settings
 from raytrain_jobs.config.loading import JobSource, read_job, set_value
@@ -22,9 +23,9 @@ from raytrain_jobs.console.text import printable
 from raytrain_jobs.data.images import to_pillow
 from raytrain_jobs.data.inventory import NamesItsFiles, account_for
 from raytrain_jobs.data.validation import Finding, checking, collecting
-from raytrain_jobs.engine.run_setup import check_plan
+from raytrain_jobs.engine.run_setup import check_plan, store_scans
 from raytrain_jobs.engine.sampling import Plan, Purpose, restored_generators, seed_generators
-from raytrain_jobs.engine.task import ChoosesRecipe, PreparesInput, Suggestions, TaskParts
+from raytrain_jobs.engine.task import ChoosesRecipe, PreparesInput, Streams, Suggestions, TaskParts
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.outputs import refuse_to_overwrite, signed
 from raytrain_jobs.storage.folder import RunFolder, write_whole
@@ -56,7 +57,7 @@ def init(
         overrides: `key=value` settings for the job, such as those that a message asks for.
         out: The job file to write. It must not exist.
     """
-    with progress_console(), writing_into(out) as path:
+    with progress_console() as console, writing_into(out) as path:
         if path.exists():
             raise InputError(f"{path} exists; choose another --out, or remove it.")
         start = {"name": path.stem.lstrip("."), "task": task, "data": {"root": str(data)}}
@@ -64,7 +65,7 @@ def init(
         for key, value in find_task(read_job(start, overrides)).job_type.preferred_for_new_jobs(given).items():
             set_value(start, key, value)
             given.pop(key, None)  # asking for our own choice displaces nothing
-        first = build_task(read_job(start, overrides))
+        first = reading_all(build_task(read_job(start, overrides)), console)
         with collecting() as found, checking(first.job.data.root):
             if isinstance(first.data, PreparesInput) and (made := first.data.prepare(path)):
                 overrides = tuple(override for override in overrides if not override.startswith("data.root="))
@@ -76,7 +77,7 @@ def init(
         if suggestions is None:
             raise found.as_error()
         _follow(suggestions, start, given)
-        built = build_task(read_job(start, overrides))
+        built = unresolved = reading_all(build_task(read_job(start, overrides)), console, earlier=first)
         with collecting() as found, checking(built.data.root):
             built = built.resolved()
             _account_for_files(built)
@@ -88,12 +89,11 @@ def init(
         found.assumptions[:0] = [
             text for text in (*first_look.assumptions, *sorted(doubts)) if text not in found.assumptions
         ]
-        settled = {key: attrgetter(key)(built.job) for key in built.data.settled_keys}
+        store_scans(built)
         if str(built.data.root) in (fault.file for fault in found.faults):  # not one file's, so the job is a guess
             raise found.as_error()
-        for key, value in settled.items():
-            if value not in ("auto", _DEFAULTS_LEFT_OUT.get(key, "auto")):
-                set_value(values, key, value)
+        for key, value in _settled(built, unresolved).items():
+            set_value(values, key, value)
         set_value(values, "run.workers", flatten(values).get("run.workers", "auto"))
         comments = {key: comment for key, (_, comment) in suggestions.items() if comment and key not in given}
         comments["run.workers"] = "one Ray worker a GPU, or else a core; 0 trains in this process"
@@ -101,6 +101,15 @@ def init(
         text = _heading(path, found.assumptions) + dump_commented_yaml(values, comments)
         path.write_text(text, "utf-8", "backslashreplace")
     return InitResult(path, flatten(values).get("data.format"), found.assumptions, len(found.faults))
+
+
+def _settled(task: TaskParts, unresolved: TaskParts) -> dict[str, Any]:
+    """For streamed data, that is all that the scan has found: training would have only a sample to tell it from."""
+    if isinstance(task.data, Streams) and task.data.stored_scans:
+        before, now = (flatten(one.job.model_dump()) for one in (unresolved, task))
+        return {key: value for key, value in now.items() if value != before.get(key)}
+    found = {key: attrgetter(key)(task.job) for key in task.data.settled_keys}
+    return {key: value for key, value in found.items() if value not in ("auto", _DEFAULTS_LEFT_OUT.get(key, "auto"))}
 
 
 def _account_for_files(task: TaskParts) -> None:
@@ -148,9 +157,10 @@ def check(job: JobSource, *overrides: str, out: str | os.PathLike[str] | None = 
         overrides: Changes to the job, each written `key=value`.
         out: Where the sheet goes; by default NAME-samples.png in `run.storage`.
     """
-    with progress_console(), restored_generators(torch.device("cpu")), collecting() as found:
+    with progress_console() as console, restored_generators(torch.device("cpu")), collecting() as found:
         task = build_task(read_job(job, overrides))
         check_settings(task.job)
+        task = reading_all(task, console)
         statistics, sheet, is_resolved = [], None, False
         with checking(task.data.root):
             task = task.resolved()
@@ -159,6 +169,7 @@ def check(job: JobSource, *overrides: str, out: str | os.PathLike[str] | None = 
         with checking(task.data.root):
             _account_for_files(task)
             task.data.check()
+        store_scans(task)
         if is_resolved:
             statistics, sheet = task.data.statistics(), _draw_sheet(task)
         # The quick and the thorough look find some faults twice.

@@ -22,10 +22,17 @@ _Scale = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 class ImageDataSection(ReadingSection, DataSection, FactorySection):
+    format: str = "auto"
     images: Globs | None = None
     """Globs from `root` for the images, such as `*/photos/*`, where the layout does not tell."""
     labels: Globs | None = None
     """Which label files to read, as paths or globs from `root`, where there are several or the layout does not tell."""
+    columns: Annotated[list[Text], Field(min_length=2, max_length=2)] | None = None
+    """In shards: the Parquet columns or WebDataset extensions of the image and its labels, as [jpg, seg.png]."""
+    stream: bool = False
+    """For [large data](large-data.md): check only a sample before training, and never list the rows of shards."""
+    tile: Annotated[int, Field(ge=32, le=8192)] | None = None
+    """Read larger TIFFs as [windows](large-data.md#large-rasters) of up to this side, a sample each."""
     annotator: Text | Whole | None = None
     """Whose labels to read from Label Studio; by default each image's ground truth, or else its latest."""
     channels: Annotated[list[Whole], Field(min_length=1)] | Auto = "auto"
@@ -58,6 +65,7 @@ class ImageDataSection(ReadingSection, DataSection, FactorySection):
             raise key_error("scaling", f"is {self.scaling}; give each band a pair [low, high]")
         if self.reading == 1:
             self.refuse_unused("images", *PIXEL_KEYS, "scaling", "keep_together", because="while data.reading is 1")
+            self.refuse_unused("stream", "tile", because="while data.reading is 1")
         if self.fold is None:
             self.refuse_unused("folds", because="without data.fold or the cross-validate command")
         elif self.fold >= self.folds:

@@ -133,6 +133,8 @@ class TrainSection(Section):
     """Stop after this many validations in a row without a better headline score."""
     sample_weights: Literal["balanced"] | CodeName | None = None
     """Draw samples by weight, with replacement: `balanced` by class, or `module:function` from `(job, names)`."""
+    shuffle_blocks: Count | None = None
+    """For [shards](large-data.md#order): shuffle the blocks, and mix the samples of this many at a time."""
     callbacks: list[CodeName | OwnCallback] = Field(default_factory=list)
     """[Your own](training-logic.md#callbacks), each `module:Class` or `{factory: module:Class, options: {...}}`."""
     changes: list[Change] = Field(default_factory=list)
@@ -142,6 +144,12 @@ class TrainSection(Section):
     def _check_changes(self) -> Self:
         if (steps := [change.step for change in self.changes]) != sorted(set(steps)):
             raise key_error("changes", f"has the steps {steps}; list them in rising order, each once")
+        return self
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.sample_weights:
+            self.refuse_unused("shuffle_blocks", because="with train.sample_weights, which draws from all over")
         return self
 
     @model_validator(mode="after")
@@ -179,6 +187,8 @@ class RunSection(Section):
     """Each worker's, for training and scoring data. `auto` is up to 8, and without a GPU one for every four cores."""
     cache_mb: Whole = 2048
     """Memory for decoded training images, in MiB, which the workers and loader processes of a node share."""
+    disk_cache_mb: Whole | None = None
+    """Disk for [fetched data](large-data.md#the-disk-cache) on each node, in MiB; by default 80% of what is free."""
     code: list[Text] = Field(default_factory=list)
     """Folders that hold your own modules. The job file's folder and the working directory are found by themselves."""
     address: Text | None = None

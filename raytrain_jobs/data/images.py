@@ -13,6 +13,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from raytrain_jobs.data.paths import access_of
 from raytrain_jobs.data.tiff import is_tiff, read_page, tiff_info
 from raytrain_jobs.errors import InputError
 
@@ -39,7 +40,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _too_large(path: Path) -> InputError:
-    return InputError(f"{path} has more than {MOST_PIXELS:,} pixels; reduce it, or cut it into tiles.")
+    fix = "reduce it, or cut it into tiles. For training, data.tile=1024 reads a TIFF in windows"
+    return InputError(f"{path} has more than {MOST_PIXELS:,} pixels; {fix}.")
 
 
 def _from_array(file: IO[bytes]) -> Image.Image:
@@ -69,7 +71,7 @@ def read_header(path: Path) -> Header:
     """It decodes no pixels."""
     if is_tiff(path):
         info = tiff_info(path)
-        if math.prod(info.size) > MOST_PIXELS:
+        if math.prod(info.size) > MOST_PIXELS and not access_of(path).in_windows:
             raise _too_large(path)
         return Header(*info.size, info.bands, info.dtype, info.has_alpha, len(info.pages), _known(info.orientation))
     with opened(path) as image:
@@ -126,6 +128,8 @@ def from_pillow(image: Image.Image, mode: str = "RGB") -> Tensor:
 def read_bands(path: Path, page: int = 0, exif: str = "apply") -> np.ndarray:
     """[bands, H, W] in the file's own type, with any transparency last."""
     header = read_header(path)
+    if header.height * header.width > MOST_PIXELS:
+        raise _too_large(path)
     if is_tiff(path) and not tiff_info(path).is_picture:
         bands = upright(read_page(path, page), header.orientation)
     else:

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from raytrain_jobs.config.job import is_passed_over
+from raytrain_jobs.data.paths import access_of
 from raytrain_jobs.data.validation import assume, fault
 from raytrain_jobs.errors import InputError
 
@@ -37,7 +38,7 @@ def _names(folder: Path) -> list[tuple[str, bool]]:
             found = [(one.name, (folder / one.name if one.is_symlink() else one).is_dir()) for one in inside]
     listed = []
     for name, is_folder in sorted(found):
-        if not is_passed_over(name) or name in getattr(folder, "also_read", ()):
+        if not is_passed_over(name) or name in access_of(folder).also_read:
             listed.append((name, is_folder))
         elif is_folder and _may_hold_data(folder / name):
             assume(f"Folders named {name} are passed over; to read them, set data.also_read=[{name!r}].")

@@ -38,6 +38,9 @@ class SampleCache(Generic[T]):
         """Takes the memory of the first of these caches that is on this node."""
         self._store = next(filter(None, map(SharedStore.open, addresses)), self._store)
 
+    def __contains__(self, index: int) -> bool:
+        return repr(index).encode() in self._store
+
     def __call__(self, index: int) -> T:
         if index in self._seen:
             return self._seen[index]

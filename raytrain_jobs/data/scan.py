@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from raytrain_jobs.config.job import local_cores
 from raytrain_jobs.config.text_files import read_bytes
-from raytrain_jobs.data.cache import cache_entry, fill_once
+from raytrain_jobs.data.cache import cache_entry, digest_of, fill_once
 from raytrain_jobs.data.images import Header, read_bands, read_header
+from raytrain_jobs.data.paths import access_of
 from raytrain_jobs.data.validation import fault, warn
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.version import __version__
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 _CHUNK = 32
+_MANY_ITEMS = 1000
+_INDEX_FORMAT = 1
 _DARK = "dark "
 
 
@@ -35,13 +38,15 @@ def read_each(
 ) -> list[R | None]:
     """None stands for an item whose fault was collected. That spoils `sample_of` it, by default its file's sample."""
 
+    size = max(1, min(_CHUNK, len(items) // 64))  # a few shards are as much work as many images
+
     def read_chunk(start: int) -> list[R | InputError]:
-        return [_or_error(read, item) for item in items[start : start + _CHUNK]]
+        return [_or_error(read, item) for item in items[start : start + size]]
 
     results: list[R | None] = []
     pool = ThreadPoolExecutor(min(16, local_cores()) if not items or _is_local(file_of(items[0])) else 16)
     try:
-        for chunk in pool.map(read_chunk, range(0, len(items), _CHUNK)):
+        for chunk in pool.map(read_chunk, range(0, len(items), size)):
             for result in chunk:
                 if isinstance(result, InputError):
                     item = items[len(results)]
@@ -71,15 +76,24 @@ def scan(
     measure: Callable[[T], Any],
     files_of: Callable[[T], Sequence[Path]],
     page_of: Callable[[T], int | None] = lambda item: None,
+    *,
+    spoils_file: bool = False,
+    is_index: bool = False,
 ) -> list[Any]:
     """As `read_each`, for JSON values that are remembered until one of an item's files changes.
 
     `scope` is the data set, and whatever else the values depend on. A fault is the first file's, and spoils the sample
-    of the last.
+    of the last, unless it `spoils_file`. What `is_index` is small and takes long to make, so it outlasts a release.
     """
-    entry, known = cache_entry("scans", __version__, doing, scope), {}
+    if not items:
+        return []
+    name = digest_of(_INDEX_FORMAT if is_index else __version__, doing, scope)
+    stored = access_of(files_of(items[0])[0]).scans
+    entry, known = cache_entry("scans", name) if is_index or not stored else None, dict[str, Any]()
     with suppress(OSError, ValueError):
-        known = json.loads(entry.read_bytes())
+        known = json.loads(entry.read_bytes()) if entry else {}
+    if stored:
+        known |= stored.known(name, is_worth_loading=is_index or len(items) > _MANY_ITEMS)
     keys = [_stamp(files_of(item), page_of(item)) for item in items]
     new = [number for number, key in enumerate(keys) if key not in known]
     results = read_each(
@@ -87,12 +101,14 @@ def scan(
         [items[number] for number in new],
         measure,
         lambda item: files_of(item)[0],
-        lambda item: sample_key(files_of(item)[-1], page_of(item)),
+        lambda item: None if spoils_file else sample_key(files_of(item)[-1], page_of(item)),
     )
-    if new:
-        known |= {keys[number]: result for number, result in zip(new, results, strict=True) if result is not None}
+    known |= {keys[number]: result for number, result in zip(new, results, strict=True) if result is not None}
+    if new and entry:
         with suppress(OSError):  # a cache that cannot be written only costs time
             fill_once(entry, lambda: False, lambda partial: partial.write_text(json.dumps(known)))
+    if stored:
+        stored.add({name: {key: known[key] for key in keys if key in known}})
     return [known.get(key) for key in keys]
 
 

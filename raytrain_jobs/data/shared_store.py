@@ -81,10 +81,13 @@ class SharedStore:
     def claim(self, key: bytes) -> Iterator[list[memoryview] | None]:
         """Gives the entry's parts. If there are none yet, other processes wait while this one makes and adds them."""
         with self._locked(_APPEND_LOCK + 1 + zlib.crc32(key)):
-            with self._locked(_APPEND_LOCK):
-                end, _ = _HEADER.unpack_from(self._memory)
-            self._index_up_to(end)
-            yield self._index.get(key)
+            yield self._index[key] if key in self else None
+
+    def __contains__(self, key: bytes) -> bool:
+        with self._locked(_APPEND_LOCK):
+            end, _ = _HEADER.unpack_from(self._memory)
+        self._index_up_to(end)
+        return key in self._index
 
     def add(self, key: bytes, parts: Sequence[memoryview]) -> list[memoryview] | None:
         """Returns the stored parts, or None if they do not fit."""

@@ -2,19 +2,23 @@
 
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar, cast
 
 from raytrain_jobs.config.image_job import ImageDataSection
+from raytrain_jobs.data.parts import Part, whole_of
 from raytrain_jobs.data.scan import same_bytes
+from raytrain_jobs.data.shards.records import ShardRecords, listed
 from raytrain_jobs.data.validation import assume, warn
 from raytrain_jobs.errors import InputError
 
 FRAME_NAMES = r"(.+)[_-]\w?\d+(\.\w+)?$"
 _LEAST_FRAMES_A_VIDEO = 10
+_LEAST_FILES = 20
 _LEAST_FOLDERS = 5  # fewer are more likely classes than patients or sites
 _KEPT_WITH = {"copies": "another `.rf.` copy", "duplicates": "an equal file", "folders": "their folder"}
 
@@ -34,10 +38,15 @@ R = TypeVar("R", bound=NamedImage)
 class Layout(Generic[R]):
     """A data set as its format gives it, before a validation split is made."""
 
-    splits: dict[str, list[R]]
+    splits: Mapping[str, Sequence[R]]
     format: str = field(default="auto", kw_only=True)
     sources: Sequence[Path] = field(default=(), kw_only=True)
     """The label files, tables and lists that were read, as far as the records do not name them."""
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether going through its records would read all the data."""
+        return any(isinstance(records, ShardRecords) for records in self.splits.values())
 
 
 def page_of(record: NamedImage) -> int | None:
@@ -45,12 +54,16 @@ def page_of(record: NamedImage) -> int | None:
     return getattr(record, "page", None)
 
 
-def settle_splits(layout: Layout[R], config: ImageDataSection) -> tuple[dict[str, list[R]], list[str]]:
+def settle_splits(layout: Layout[R], config: ImageDataSection) -> tuple[dict[str, Sequence[R]], list[str]]:
     """Where the data has no validation split, one is taken from the training images, never from test.
 
     It also returns the kinds of `data.keep_together` that held any of those together.
     """
     splits = {split: records for split, records in layout.splits.items() if records}
+    goes_by_name = bool(config.group_by or config.keep_together not in ("auto", []))
+    if goes_by_name and layout.is_lazy:
+        assume("data.group_by and data.keep_together need every sample, so all rows of the shards are listed.")
+        splits = {split: listed(records, config) for split, records in splits.items()}
     if config.train_on != "train" and config.train_on in splits:
         splits["train"] = splits.pop(config.train_on)
     elif config.train_on != "train":
@@ -62,19 +75,67 @@ def settle_splits(layout: Layout[R], config: ImageDataSection) -> tuple[dict[str
     if is_made_here and "val" in splits:
         del splits["val"]
         assume(f"data.{key} is set, so the data's own validation split is not used.")
+    if isinstance(train := splits["train"], ShardRecords):
+        if is_made_here:
+            splits["train"], splits["val"] = train.parted(_validation_rows(train.counts(), "shard", config))
+        return _in_order(splits), []
     _warn_of_parted_copies(splits)
+    if is_made_here and not goes_by_name and any(map(_is_window, train)):
+        return _in_order(splits | _split_off_windows(train, config)), []
     if is_made_here:
         groups, kinds = _groups(splits["train"], config, layout.format)
         return _in_order(splits | split_off(splits["train"], groups, config)), kinds
     if config.group_by:
-        train, val = ({_group(record.name, config) for record in splits[split]} for split in ("train", "val"))
-        shared = sorted(train & val)
+        trained, scored = ({_group(record.name, config) for record in splits[split]} for split in ("train", "val"))
+        shared = sorted(trained & scored)
         warn("The data's own train and val splits share these groups (data.val_fraction splits anew)", shared)
     return splits, []
 
 
-def _in_order(splits: dict[str, list[R]]) -> dict[str, list[R]]:
+def _in_order(splits: dict[str, Sequence[R]]) -> dict[str, Sequence[R]]:
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+
+
+def _is_window(record: NamedImage) -> bool:
+    return isinstance(record.image, Part) and record.image.sample is None
+
+
+def _split_off_windows(records: Sequence[R], config: ImageDataSection) -> dict[str, Sequence[R]]:
+    rasters, sides = defaultdict[str, list[R]](list), dict[str, list[R]](train=[], val=[])
+    for record in records:
+        rasters[record.name.rpartition("/")[0] if _is_window(record) else record.name].append(record)
+    taken = _validation_rows({name: len(windows) for name, windows in rasters.items()}, "image", config)
+    for name, windows in rasters.items():
+        for place, record in enumerate(windows):
+            sides["val" if place in taken[name] else "train"].append(record)
+    return dict(sides)
+
+
+def _validation_rows(counts: dict[str, int], kind: str, config: ImageDataSection) -> dict[str, range]:
+    """For files that hold many samples: whole ones if there are enough, and else a stretch of each."""
+    share, fold, folds, total = config.val_fraction or 0.1, config.fold, config.folds, sum(counts.values())
+    if total < (least := 2 if fold is None else folds):
+        raise InputError(f"{config.root} has {total} training samples, and splitting them takes {least}; add more.")
+    if len(counts) >= max(_LEAST_FILES, least):
+        names = sorted(counts, key=_draw)
+        count = min(max(1, sum(_draw(name) <= share for name in names)), len(names) - 1)
+        chosen = set(names[:count] if fold is None else names[fold::folds])
+        taken = {name: range(size * (name in chosen)) for name, size in counts.items()}
+        where = f"{len(chosen)} whole {kind}s"
+    else:
+        # What one file's stretch is rounded by carries over to the next.
+        taken, ends = {}, dict(zip(counts, accumulate(counts.values()), strict=True))
+        wanted = min(max(1, round(share * total)), total - 1)
+        for name, size in counts.items():
+            if fold is None:
+                taken[name] = range(size - (ends[name] * wanted // total - (ends[name] - size) * wanted // total), size)
+            else:
+                sizes = [len(range((one - ends[name] + size) % folds, size, folds)) for one in range(folds)]
+                taken[name] = range(sum(sizes[:fold]), sum(sizes[: fold + 1]))
+        where = f"{'the last ones' if fold is None else 'a stretch'} of each {kind}"
+    key, count = "data.val_fraction" if fold is None else "data.fold and data.folds", sum(map(len, taken.values()))
+    assume(f"Validating on {count:,} of the {total:,} training samples: {where} ({key}).")
+    return taken
 
 
 def _original(record: NamedImage) -> str | None:
@@ -83,7 +144,7 @@ def _original(record: NamedImage) -> str | None:
     return original if mark else None
 
 
-def _warn_of_parted_copies(splits: dict[str, list[R]]) -> None:
+def _warn_of_parted_copies(splits: dict[str, Sequence[R]]) -> None:
     trained = set(map(_original, splits["train"])) - {None}
     for split in ("val", "test") if trained else ():
         fix = " (data.val_fraction splits the training images anew)" * (split == "val")
@@ -91,7 +152,10 @@ def _warn_of_parted_copies(splits: dict[str, list[R]]) -> None:
         warn(f"Copies of the same photograph are in train and {split}, which flatters the score{fix}", copies)
 
 
-def pick_split(splits: dict[str, list[R]], split: str, config: ImageDataSection) -> list[R]:
+def pick_split(splits: dict[str, Sequence[R]], split: str, config: ImageDataSection) -> Sequence[R]:
+    if split == "all" and all(isinstance(records, ShardRecords) for records in splits.values()):
+        runs = (run for records in splits.values() for run in cast(ShardRecords, records).runs)
+        return ShardRecords(sorted(runs, key=lambda run: (run.shard.name, run.rows.start)))
     if split == "all":
         distinct = {(record.image, page_of(record)): record for records in splits.values() for record in records}
         return sorted(distinct.values(), key=lambda record: record.name)
@@ -102,7 +166,7 @@ def pick_split(splits: dict[str, list[R]], split: str, config: ImageDataSection)
     return splits[split]
 
 
-def _groups(records: list[R], config: ImageDataSection, format: str) -> tuple[list[str], list[str]]:
+def _groups(records: Sequence[R], config: ImageDataSection, format: str) -> tuple[list[str], list[str]]:
     """A name for each record's group, and the kinds of `data.keep_together` that joined any."""
     names = [_group(record.name, config) for record in records]
     first_of: dict[str, str] = {}
@@ -121,10 +185,12 @@ def _groups(records: list[R], config: ImageDataSection, format: str) -> tuple[li
 
     if any(page_of(record) is not None for record in records) and len({record.image for record in records}) > 1:
         join([record.image for record in records])
+    if not config.group_by and len({whole_of(record.image) for record in records}) > 1:
+        join([whole_of(record.image) if _is_window(record) else None for record in records])
     wanted, kinds = config.keep_together, []
     if wanted == "auto":
         has_sites = format == "paired" and len({record.image.parent for record in records}) >= _LEAST_FOLDERS
-        wanted = [] if config.reading == 1 else ["copies", "duplicates"]
+        wanted = [] if config.reading == 1 else ["copies"] if config.stream else ["copies", "duplicates"]
         wanted += ["folders"] if wanted and has_sites and not config.group_by else []
     for kind in wanted:
         if kind == "duplicates":
@@ -145,7 +211,7 @@ def _groups(records: list[R], config: ImageDataSection, format: str) -> tuple[li
     return [first(name) for name in names], list(kinds)
 
 
-def _split_off_validation(records: list[R], groups: list[str], config: ImageDataSection) -> dict[str, list[R]]:
+def _split_off_validation(records: Sequence[R], groups: list[str], config: ImageDataSection) -> dict[str, Sequence[R]]:
     """By a hash of the name, so that an image stays on its side as others are added."""
     if len(records) == 1:
         return {"train": records, "val": records}
@@ -164,7 +230,7 @@ def _split_off_validation(records: list[R], groups: list[str], config: ImageData
     return {"train": train, "val": val}
 
 
-def _split_off_fold(records: list[R], groups: list[str], config: ImageDataSection) -> dict[str, list[R]]:
+def _split_off_fold(records: Sequence[R], groups: list[str], config: ImageDataSection) -> dict[str, Sequence[R]]:
     """Each group goes to the smallest fold so far, the large groups first. The seed has no say."""
     if _is_one_stack(records):  # neighbouring slices are alike
         groups = [str(place * config.folds // len(records)) for place in range(len(records))]
@@ -182,7 +248,7 @@ def _split_off_fold(records: list[R], groups: list[str], config: ImageDataSectio
     return {"train": train, "val": val}
 
 
-def _is_one_stack(records: list[R]) -> bool:
+def _is_one_stack(records: Sequence[R]) -> bool:
     return page_of(records[0]) is not None and len({record.image for record in records}) == 1
 
 

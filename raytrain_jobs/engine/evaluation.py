@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from raytrain_jobs.engine.kernels import tf32
 from raytrain_jobs.engine.loading import load_ahead, loader_processes, loading_threads
 from raytrain_jobs.engine.own_metrics import OwnMetrics, own_metrics
+from raytrain_jobs.engine.prefetch import fetching_ahead
 from raytrain_jobs.engine.sampling import HostGenerators, Purpose, seed_generators, share
 from raytrain_jobs.engine.task import (
     Batch,
@@ -35,6 +36,7 @@ from raytrain_jobs.storage.weights import tensor_checksum
 
 _WORST_KEPT = 5
 _MOST_TOGETHER = 8
+_SHARERS_OF_CACHE = 8  # scoring looks less far ahead, so as to evict little that training has fetched
 
 
 def add_totals(totals: Totals, more: Totals) -> Totals:
@@ -84,11 +86,15 @@ def load_groups(
 ) -> Generator[list[ScoringSample]]:
     indices, load = [index for group in groups for index in group], partial(_load_sample, task, samples)
     processes = min(loader_processes(task.job, device, cpus), len(indices) // 2)
-    with closing(load_ahead(load, indices, processes, device)) as loaded:
+    with (
+        fetching_ahead(samples, ([index] for index in indices), _SHARERS_OF_CACHE) as count_sample,
+        closing(load_ahead(load, indices, processes, device)) as loaded,
+    ):
 
         def take(index: int) -> ScoringSample:
             # What a loader process could not load or send, such as too large an image for /dev/shm, gets a try here.
             found = to_device(load(index), device) if isinstance(sent := next(loaded), Exception) else sent
+            count_sample()
             return ScoringSample(index, **found)
 
         yield from ([take(index) for index in group] for group in groups)

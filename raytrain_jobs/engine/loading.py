@@ -4,6 +4,7 @@ import multiprocessing
 import pickle
 import shutil
 import signal
+import socket
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -16,6 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from raytrain_jobs.config.job import Job
+from raytrain_jobs.engine.prefetch import fetching_ahead
 from raytrain_jobs.engine.sampling import Plan, Purpose, seed_generators, share
 from raytrain_jobs.engine.task import Batch, DeviceSamples, Samples, TaskParts
 from raytrain_jobs.engine.transfers import copied_ahead, to_device
@@ -57,6 +59,7 @@ class TrainingLoader:
         plan.indices(0, 0)  # which gets the sample weights, once for all loader processes
         if cache := self.samples.cache:
             cache.join(worker.gather(cache.address))
+        self._workers_here = worker.gather(node := socket.gethostname()).count(node) if self.samples.files else 1
 
     def batches(self, first_step: int) -> Generator[Batch]:
         """On the device, from `first_step` to the end of the run."""
@@ -65,12 +68,18 @@ class TrainingLoader:
             resident.fill(worker.device, worker.cpus, lambda name: worker.mark(f"copying {name} to the device"))
             samples = replace(samples, load=resident.load)
         mine = share(self._task.job.micro_batches, worker.rank, worker.world_size)
-        positions = ((step, number) for step in range(first_step, self._plan.total_steps) for number in mine)
+        steps = range(first_step, self._plan.total_steps)
+        positions = ((step, number) for step in steps for number in mine)
+        coming = (self._plan.indices(step, number) for step in steps for number in mine)
         load = partial(load_micro_batch, self._task, self._plan, samples)
-        with closing(load_ahead(load, positions, self.processes, worker.device)) as batches:
+        with (
+            fetching_ahead(samples, coming, self._workers_here) as count_batch,
+            closing(load_ahead(load, positions, self.processes, worker.device)) as batches,
+        ):
             for batch in batches:
                 if isinstance(batch, Exception):
                     raise batch
+                count_batch()
                 yield resident.gather(batch) if resident else batch
 
 

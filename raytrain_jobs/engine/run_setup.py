@@ -11,13 +11,14 @@ from raytrain_jobs.config.loading import job_at
 from raytrain_jobs.config.optimization import TorchSchedule
 from raytrain_jobs.config.own_code import import_own, references
 from raytrain_jobs.config.section import flatten
+from raytrain_jobs.data.shards.records import ShardNames
 from raytrain_jobs.data.validation import checking, collecting
 from raytrain_jobs.engine.evaluation import preview_indices
 from raytrain_jobs.engine.own_callbacks import OwnCallbacks
 from raytrain_jobs.engine.sampling import Plan, Purpose, check_worker_count, seed_generators
 from raytrain_jobs.engine.schedules import learning_rate
 from raytrain_jobs.engine.state import TrainState
-from raytrain_jobs.engine.task import TaskParts
+from raytrain_jobs.engine.task import Streams, TaskParts
 from raytrain_jobs.engine.worker import Worker, describe_environment, native_precision
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.events import Notice
@@ -42,9 +43,15 @@ def resolve_job(task: TaskParts) -> TaskParts:
         raise found.as_error()
     check_plan(resolved)
     _check_changes(resolved)
+    store_scans(resolved)
     written, now = (flatten(one.job.model_dump()) for one in (task, resolved))
     filled = tuple(key for key in now if now[key] != written.get(key))
     return replace(resolved, keys_from_data=filled, skipped=tuple((one.file, one.message) for one in found.skipped))
+
+
+def store_scans(task: TaskParts) -> None:
+    if isinstance(task.data, Streams) and (scans := task.data.stored_scans):
+        scans.save()
 
 
 def _check_changes(task: TaskParts) -> None:
@@ -65,6 +72,7 @@ def _check_changes(task: TaskParts) -> None:
 def check_plan(task: TaskParts) -> None:
     preview_indices(task.job.run.previews, task.data.scoring_samples("val").names)
     plan, schedule = Plan.of(task), task.job.schedule
+    plan.indices(0, 0)
     warmup_steps = schedule.warmup * (plan.steps_per_epoch if schedule.unit == "epoch" else 1)
     if warmup_steps >= plan.total_steps:
         log.warning("schedule.warmup lasts %d steps, and the whole run %d.", warmup_steps, plan.total_steps)
@@ -124,7 +132,8 @@ def require_same_samples(task: TaskParts, run: RunFolder) -> None:
 
 
 def sample_names(task: TaskParts) -> stored.SampleNames:
-    return {"train": list(task.data.training_samples().names), "val": list(task.data.scoring_samples("val").names)}
+    splits = {"train": task.data.training_samples().names, "val": task.data.scoring_samples("val").names}
+    return {split: names.in_brief if isinstance(names, ShardNames) else list(names) for split, names in splits.items()}
 
 
 def _require_same_job(

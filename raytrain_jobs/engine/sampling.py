@@ -4,7 +4,7 @@ All follow from the seed and a position in the run, never from a worker, so resu
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -106,6 +106,17 @@ class Plan:
             weights = sample_weights(self.job, self.samples) if self.samples else None
         return None if weights is None else (sums := weights.cumsum()) / sums[-1]
 
+    @cached_property
+    def _in_blocks(self) -> "_BlockOrder | None":
+        if not (window := self.job.train.shuffle_blocks) or self.samples is None:
+            return None
+        if (sizes := self.samples.blocks) is None or self.cumulative_weights is not None:
+            problem = "have no blocks, as those in shards do" if sizes is None else "are drawn by weight"
+            raise InputError(f"train.shuffle_blocks is {window}, but these samples {problem}; remove it.")
+        if sum(sizes) != self.sample_count or min(sizes) < 1:
+            raise InputError(f"The task's blocks must each hold a sample or more, and together {self.sample_count}.")
+        return _BlockOrder(self.job.seed, sizes, window, self.job.micro_batches)
+
     @property
     def samples_per_step(self) -> int:
         return self.job.micro_batches * self.samples_per_micro_batch
@@ -125,16 +136,46 @@ class Plan:
     def indices(self, step: int, micro_batch: int) -> list[int]:
         """Each pass is shuffled and drops its incomplete batch. A set smaller than a batch repeats.
 
-        With weights, each sample is drawn for itself.
+        With weights, each sample is drawn for itself. With blocks, each micro-batch's number has its own stretch of the
+        pass, so that a worker reads few blocks that another one reads too.
         """
-        if self.cumulative_weights is not None:
+        if self._in_blocks is None and self.cumulative_weights is not None:
             random = np.random.RandomState(derive_seed(self.job.seed, Purpose.ORDER, step))
             draws = random.random_sample(self.samples_per_step).reshape(self.job.micro_batches, -1)[micro_batch]
             return self.cumulative_weights.searchsorted(draws, side="right").tolist()
+        if self._in_blocks and (steps_per_pass := self.sample_count // self.samples_per_step):
+            pass_number, offset = divmod(step, steps_per_pass)
+            first = (micro_batch * steps_per_pass + offset) * self.samples_per_micro_batch
+            places = range(first, first + self.samples_per_micro_batch)
+            return [self._in_blocks.sample_at(pass_number, place) for place in places]
         used_per_pass = self.sample_count // self.samples_per_step * self.samples_per_step or self.sample_count
         first = step * self.samples_per_step + micro_batch * self.samples_per_micro_batch
-        places = (divmod(place, used_per_pass) for place in range(first, first + self.samples_per_micro_batch))
-        return [int(_order(self.job.seed, self.sample_count, number)[offset]) for number, offset in places]
+        in_passes = (divmod(place, used_per_pass) for place in range(first, first + self.samples_per_micro_batch))
+        return [int(_order(self.job.seed, self.sample_count, number)[offset]) for number, offset in in_passes]
+
+
+class _BlockOrder:
+    """A pass shuffles the blocks, and then the samples within each window of a few blocks."""
+
+    def __init__(self, seed: int, sizes: Sequence[int], window: int, readers: int) -> None:
+        self._seed, self._sizes, self._window = seed, np.asarray(sizes), window
+        self._starts = self._sizes.cumsum() - self._sizes
+        self._blocks, self._samples = lru_cache(2)(self._shuffled_blocks), lru_cache(2 * readers)(self._shuffled_window)
+
+    def sample_at(self, pass_number: int, place: int) -> int:
+        starts = self._blocks(pass_number)[1]
+        window = int(starts.searchsorted(place, side="right")) - 1
+        return int(self._samples(pass_number, window)[place - starts[window]])
+
+    def _shuffled_blocks(self, pass_number: int) -> tuple[np.ndarray, np.ndarray]:
+        """And the place at which each window starts."""
+        blocks = _order(self._seed, len(self._sizes), pass_number)
+        return blocks, (self._sizes[blocks].cumsum() - self._sizes[blocks])[:: self._window].copy()
+
+    def _shuffled_window(self, pass_number: int, window: int) -> np.ndarray:
+        blocks = self._blocks(pass_number)[0][window * self._window : (window + 1) * self._window]
+        samples = np.concatenate([self._starts[block] + np.arange(self._sizes[block]) for block in blocks])
+        return np.random.RandomState(derive_seed(self._seed, Purpose.ORDER, pass_number, window)).permutation(samples)
 
 
 @lru_cache(maxsize=2)

@@ -14,9 +14,9 @@ from torch.utils.data import default_collate
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.loading import JobT
-from raytrain_jobs.config.section import seconds
-from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.data.paths import Access, access_for, data_path
 from raytrain_jobs.data.sample_cache import SampleCache
+from raytrain_jobs.data.stored_scans import StoredScans
 from raytrain_jobs.data.validation import checking
 from raytrain_jobs.errors import InputError
 
@@ -73,6 +73,10 @@ class Samples:
     """For training: samples are drawn in proportion to these, with replacement, as by a WeightedRandomSampler."""
     classes: Callable[[], Iterable[Any] | None] | None = field(default=None, kw_only=True)
     """For `train.sample_weights: balanced`: a function that gives the class of each sample, or a list of them."""
+    files: Callable[[int], Iterable[Path]] | None = field(default=None, kw_only=True)
+    """Those that `load` reads for an index. Where they lie in a bucket, they are fetched ahead."""
+    blocks: Sequence[int] | None = field(default=None, kw_only=True)
+    """For `train.shuffle_blocks`: the sizes of the runs of samples that are stored together, in order."""
 
 
 @dataclass
@@ -143,9 +147,13 @@ class TaskData(ABC, Generic[JobT]):
         self.job = job
 
     @cached_property
+    def _access(self) -> Access:
+        return access_for(self.job)
+
+    @cached_property
     def root(self) -> Path:
         """`data.root`, also where it is a URI."""
-        root = data_path(self.job.data.root, seconds(self.job.run.timeout), self.job.data.also_read)
+        root = data_path(self.job.data.root, self._access)
         if not root.is_dir():
             raise InputError(f"data.root is {root}, which is not a folder; point it at your data set.")
         return root
@@ -199,6 +207,27 @@ class PreparesInput(ABC):
     @abstractmethod
     def prepare(self, job_file: Path) -> Path | None:
         """Makes a data set of `data.root` beside the job file. None if that is one already."""
+
+
+class Streams(ABC):
+    """For a `TaskData` that, with `data.stream`, reads only a sample of its files unless it is told otherwise."""
+
+    @property
+    @abstractmethod
+    def stored_scans(self) -> StoredScans | None:
+        """None unless the data is streamed."""
+
+    @abstractmethod
+    def in_full(self) -> Self:
+        """New data for the same job, which reads every file."""
+
+    @abstractmethod
+    def scan_parts(self) -> list[Any]:
+        """The full scan in parts, which travel to other machines."""
+
+    @abstractmethod
+    def scan_part(self, part: Any) -> None:
+        """Adds to `stored_scans`. It reports no fault: the full scan meets those files again."""
 
 
 class ChoosesRecipe(ABC):

@@ -56,10 +56,26 @@ class _Mailbox:
         return mail
 
 
-def start_mailbox(name: str | None = None) -> ActorHandle:
-    """On the driver's node, which outlives any worker's."""
+class _Counter:
+    count = 0
+
+    def add(self) -> int:
+        self.count += 1
+        return self.count
+
+
+def _start_beside_driver(kind: type, name: str | None = None) -> ActorHandle:
+    """The driver's node outlives any worker's."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(num_cpus=0, scheduling_strategy=here, name=name)(_Mailbox).remote()
+    return ray.remote(num_cpus=0, scheduling_strategy=here, name=name)(kind).remote()
+
+
+def start_mailbox(name: str | None = None) -> ActorHandle:
+    return _start_beside_driver(_Mailbox, name)
+
+
+def start_counter() -> ActorHandle:
+    return _start_beside_driver(_Counter)
 
 
 def post(mailbox: ActorHandle, *messages: object) -> None:

@@ -69,6 +69,11 @@ def with_retries(filesystem: fs.FileSystem, seconds: float) -> fs.FileSystem:
     return fs.PyFileSystem(type(handler)(handler.inner, seconds)) if isinstance(handler, _Retrying) else filesystem
 
 
+def read_range(filesystem: fs.PyFileSystem, path: str, start: int, size: int) -> bytes:
+    """For what `open_bucket` gives, whose files are otherwise fetched whole."""
+    return filesystem.handler.read_range(path, start, size)
+
+
 def with_gcs_folders(filesystem: fs.FileSystem) -> fs.FileSystem:
     """For a file system that Ray has opened."""
     is_plain_gcs = filesystem.type_name == "gcs"
@@ -146,6 +151,13 @@ class _Retrying(fs.FileSystemHandler):
             return stream.read_buffer()
 
     open_input_stream = open_input_file
+
+    def read_range(self, path: str, start: int, size: int) -> bytes:
+        def read() -> bytes:
+            with self.inner.open_input_file(path) as stream:
+                return stream.read_at(size, start)
+
+        return self._retry(read)
 
     def open_output_stream(self, path: str, metadata: dict[str, str] | None) -> pa.NativeFile:
         def send(content: bytes) -> None:

@@ -15,7 +15,8 @@ from raytrain_jobs.storage.weights import weights_source
 
 log = logging.getLogger(__name__)
 
-_MAY_CHANGE = ("name", "data.root", "train.epochs", "train.steps")
+_MAY_CHANGE = ("name", "data.root", "data.skip_faulty", "train.epochs", "train.steps")
+"""What `data.skip_faulty` leaves out shows in the list of samples."""
 
 SampleNames = dict[str, list[str]]
 LabelChecksums = dict[str, dict[str, int]]

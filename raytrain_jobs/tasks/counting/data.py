@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -44,6 +45,8 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
     @cached_property
     def _categories(self) -> list[str]:
         """Those that count apart. Unlike the job's, they are known before it is resolved."""
+        if not self.job.data.by_category:
+            return []
         labelled = {name for records in self.splits.values() for record in records for name in record.categories}
         return self.job.data.category_names or sorted(labelled)
 
@@ -68,7 +71,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
     @cached_property
     def histograms(self) -> Tensor:
         """float64 [maps, counts]: how many blocks of the training images hold 0, 1, 2... heads."""
-        seen, records = [Counter({0: 0, 1: 0}) for _ in range(len(self._categories) or 1)], self.records("train")
+        seen, records = [Counter({0: 0, 1: 0}) for _ in range(len(self._categories) or 1)], self.checked("train")
         for record, size in zip(records, self._sizes(records), strict=True):
             if size:
                 for of_map, points in zip(seen, self._points_by_map(self._labels(record)), strict=True):
@@ -78,10 +81,14 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         return torch.tensor([[of_map[count] for count in range(most + 1)] for of_map in seen], dtype=torch.float64)
 
     def resolved_job(self) -> CountingJob:
-        job, train = super().resolved_job(), self.records("train")
+        job, train = super().resolved_job(), self._with_known_points("train")
         sizes = [header.size(job.data.exif) if header else None for header in self.headers]
-        check_points(job.data, train + self.records("val"), sizes)
-        if not (heads := sum(len(record.points) for record in train)):
+        check_points(job.data, self.checked("train", "val"), sizes)
+        heads = sum(len(record.points) for record in train)
+        if self.is_sampled and job.model.bins == "auto" and not self.histograms[:, 1:].any():
+            fix = "set model.bins, or let `init` write the job with data.stream=true"
+            raise InputError(f"data.stream is true, and the sample of the training images has no point; {fix}.")
+        if not heads and not (self.is_sampled and self.layout.is_lazy):
             raise InputError(f"The training images in {job.data.root} have no labelled point; check the labels.")
         if job.data.by_category:
             self._resolve_categories(job.data, train)
@@ -91,6 +98,13 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
         if job.model.head == "clip" and job.model.text_width == "auto":
             job.model.text_width = text_width(job.model)
         return job
+
+    def _with_known_points(self, split: str) -> list[PointRecord]:
+        """Label files are all read, even where the data is streamed. Shards are not."""
+        return self.checked(split) if self.layout.is_lazy else list(self.records(split))
+
+    def scan_labels(self, records: list[PointRecord]) -> None:
+        self._sizes(records)
 
     def _resolve_categories(self, config: CountDataConfig, train: list[PointRecord]) -> None:
         names, counts = self._categories, Counter(name for record in train for name in record.categories)
@@ -105,7 +119,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
 
     def check(self) -> None:
         super().check()
-        test = self.splits.get("test", [])
+        test = self.checked(*self.splits.keys() & {"test"})
         check_points(self.job.data, test, self._sizes(test))
 
     def _sizes(self, records: list[PointRecord]) -> list[Sequence[int] | None]:
@@ -117,7 +131,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
             return {**names, **sums, "least": min(of), "mean": fmean(of), "most": max(of)}
 
         if not self.job.data.by_category:
-            return [row([len(one.points) for one in records], split=split) for split, records in self.splits.items()]
+            return [row([len(one.points) for one in self.checked(split)], split=split) for split in self.splits]
         return [
             row([one.categories.count(name) for one in records], split=split, category=name)
             for split, records in self.splits.items()
@@ -164,7 +178,7 @@ class CountingData(LabelledImageData[CountingJob, PointRecord]):
     def scoring_samples(self, split: str) -> Samples:
         whole, given = super().scoring_samples(split), self.job.data.baseline_count
         guess = torch.tensor(given, dtype=torch.float64) if isinstance(given, list) else given
-        return Samples(whole.names, lambda index: whole.load(index) | {"guess": guess})
+        return replace(whole, load=lambda index: whole.load(index) | {"guess": guess})
 
     def collate(self, samples: list[Batch]) -> Batch:
         by_image, size = [self._points_by_map(sample) for sample in samples], samples[0]["image"].shape[-2:]

@@ -1,18 +1,22 @@
 """From a folder to checked points."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
+
+from raytrain_jobs.data.rasters import Tile, in_tiles
 from raytrain_jobs.data.registry import Entry, read_data
 from raytrain_jobs.data.shapes import ShapeLabels, as_points
 from raytrain_jobs.data.splits import Layout
 from raytrain_jobs.data.validation import assume, fault, warn
-from raytrain_jobs.errors import name_some
+from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.tasks.counting.config import CountDataConfig, CountingJob
 from raytrain_jobs.tasks.counting.from_shapes import points_from_shapes
-from raytrain_jobs.tasks.counting.points import PointLayout, PointRecord, Splits
+from raytrain_jobs.tasks.counting.points import PointLayout, PointRecord
 
-_OPTIONAL_KEYS = ("images", "labels", "annotator", "units", "box_origin", "dots")
+_OPTIONAL_KEYS = ("images", "labels", "columns", "annotator", "units", "box_origin", "dots")
 _KEYS_OF_SHAPES = ("categories", "by_category", "counted")
 _USUAL_SHARE_OF_REPEATS = 0.01  # the published data sets have a few
 
@@ -23,12 +27,35 @@ def read_points(job: CountingJob, root: Path) -> PointLayout:
     if isinstance(found, ShapeLabels):
         found = points_from_shapes(found, job.data)
     layout = found if isinstance(found, Layout) else Layout(found)
+    format.refuse_unused(job.data, ["tile"] * ("columns" in format.keys))
+    if layout.is_lazy:
+        return PointLayout(layout.splits, format=format.name, sources=layout.sources)
     files = [record.file for records in layout.splits.values() for record in records if record.file]
     choices, sources = getattr(layout, "choices", {}), list(dict.fromkeys([*layout.sources, *files]))
-    return PointLayout(_settle_repeats(layout.splits, job.data), choices, format=format.name, sources=sources)
+    layout = PointLayout(_settle_repeats(layout.splits, job.data), choices, format=format.name, sources=sources)
+    return in_tiles(layout, job.data.root, job.data.tile, lambda one: [one.image], _window) if job.data.tile else layout
 
 
-def _settle_repeats(splits: Splits, config: CountDataConfig) -> Splits:
+def _window(record: PointRecord, tile: Tile) -> PointRecord:
+    """A point outside the image goes to the nearest window, and lies outside that."""
+    (top, left, bottom, right), (height, width) = tile.window, tile.whole_size
+    if record.size not in (None, (height, width)):
+        raise InputError(_of_another_size(record, height, width))
+    pixels = np.floor(record.points).clip(0, (width - 1, height - 1))
+    is_inside = ((pixels >= (left, top)) & (pixels < (right, bottom))).all(axis=1)
+    points = record.points[is_inside] - np.array([left, top], np.float32)
+    categories = tuple(compress(record.categories, is_inside))
+    return PointRecord(f"{record.name}/{tile.window}", tile.of(record.image), points, None, record.file, categories)
+
+
+def _of_another_size(record: PointRecord, height: int, width: int) -> str:
+    problem = f"has the height and width {height, width}, but was labelled at {record.size}"
+    return f"{record.image} {problem}; label it as it is now."
+
+
+def _settle_repeats(
+    splits: Mapping[str, Sequence[PointRecord]], config: CountDataConfig
+) -> Mapping[str, Sequence[PointRecord]]:
     records = [record for records in splits.values() for record in records]
     repeats = [(one, extra) for one in records if (extra := len(one.points) - len(one.without_repeats().points))]
     if not (count := sum(extra for _, extra in repeats)):
@@ -58,8 +85,7 @@ def check_points(config: CountDataConfig, records: list[PointRecord], sizes: Seq
             continue
         height, width = size
         if record.size not in (None, (height, width)):
-            problem = f"has the height and width {height, width}, but was labelled at {record.size}"
-            fault(record.image, f"{record.image} {problem}; label it as it is now.", sample=record.image)
+            fault(record.image, _of_another_size(record, height, width), sample=record.image)
         elif count := int(((record.points < 0) | (record.points > (width, height))).any(axis=1).sum()):
             strays.append(record.image)
             outside += count

@@ -10,7 +10,7 @@ from raytrain_jobs.engine.evaluation import add_totals
 from raytrain_jobs.engine.kernels import full_float32
 from raytrain_jobs.engine.task import Batch, Headline, StepResult, Summary, Totals, named_loss
 from raytrain_jobs.inference.tiling import infer
-from raytrain_jobs.tasks.common.labelled_images import BackboneTraining
+from raytrain_jobs.tasks.common.backbone_training import BackboneTraining
 from raytrain_jobs.tasks.counting import scores
 from raytrain_jobs.tasks.counting.clip_text import embed_prompts
 from raytrain_jobs.tasks.counting.config import CountingJob

@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torchvision.utils import draw_keypoints
 
-from raytrain_jobs.config.section import seconds
 from raytrain_jobs.config.text_files import read_bytes
 from raytrain_jobs.data.images import upright_size
 from raytrain_jobs.data.inventory import NamesItsFiles
-from raytrain_jobs.data.paths import data_path
+from raytrain_jobs.data.paths import access_for, data_path
 from raytrain_jobs.data.registry import Entry, UnknownLayout, read_data
 from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.data.scan import check_pixels, read_each, scan
@@ -144,7 +143,7 @@ class RenderingData(TaskData[RenderingJob], NamesItsFiles, PreparesInput):
         config = self.job.data
         if config.factory or config.format != "auto":
             return None
-        source = data_path(config.root, seconds(self.job.run.timeout), config.also_read)
+        source = data_path(config.root, access_for(self.job))
         if not source.is_file():
             try:
                 self.layout  # noqa: B018

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -190,7 +190,7 @@ def _in_plain_order(lines: list[str], columns: Sequence[Sequence[str]] = _TITLES
 
 def _are_indices(layout: MaskLayout, table: dict[Colour, str]) -> bool:
     """Whether a mask of one channel counts the table's lines. Else its greys are colours like any other."""
-    records = [record for records in layout.splits.values() for record in records][:20]
+    records = list(islice(chain(*layout.splits.values()), 20)) if not layout.is_lazy else layout.spread(20)
     with suppress(InputError):  # the scan names the file
         return any(len(set(rgb)) > 1 for rgb in table) and not any(masks.has_colours(one.mask) for one in records)
     return False

@@ -18,7 +18,7 @@ from raytrain_jobs.data.validation import checking, collecting, fault, warn
 from raytrain_jobs.engine.task import Batch, ChoosesRecipe, Suggestions
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.models.backbones import is_plain_vit
-from raytrain_jobs.tasks.common.labelled_images import LabelledImageData
+from raytrain_jobs.tasks.common.labelled_images import LabelledImageData, listing_checksum
 from raytrain_jobs.tasks.segmentation.augmentation import augment
 from raytrain_jobs.tasks.segmentation.classes import STRAY, Pixels, classes_of, resolve_classes, stray_fault, totals
 from raytrain_jobs.tasks.segmentation.config import SegDataConfig, SegmentationJob
@@ -46,23 +46,33 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord], ChoosesRe
 
     @cached_property
     def _scan(self) -> ScannedMasks:
-        return scan_masks(self.job.data, self.layout, self.records("train") + self.records("val"))
+        return scan_masks(self.job.data, self.layout, self.checked("train", "val"))
 
     @cached_property
     def headers(self) -> list[Header | None]:
         return self._scan.headers
 
+    def scan_labels(self, records: list[MaskRecord]) -> None:
+        scan_masks(self.job.data, self.layout, records)
+
     def checksums_of(self, split: str) -> list[int]:
+        if self.job.data.stream:
+            return [listing_checksum(self.files_of(record)[1:]) for record in self.records(split)]
         checksums, train_count = self._scan.checksums, len(self.records("train"))
         return checksums[:train_count] if split == "train" else checksums[train_count:]
 
     def resolved_job(self) -> SegmentationJob:
         if self.job.model.options and not self.job.model.factory:
             check_options(self.job.model)
+        config = self.job.data
+        is_open = config.classes == "auto" and config.mask_values in ("auto", "index") and not self.layout.class_names
+        if self.is_sampled and is_open:
+            fix = "list them in data.classes, or let `init` write the job with data.stream=true"
+            raise InputError(f"data.stream is true, and a sample of the masks may miss a class; {fix}.")
         job, values = super().resolved_job(), self._scan.values
         if not any(values):
             raise InputError(f"No mask in {job.data.root} can be used.")
-        resolve_classes(job.data, self.layout, self.records("train") + self.records("val"), values)
+        resolve_classes(job.data, self.layout, self.checked("train", "val"), values)
         with checking(self.root):
             self._check_classes(job.data)
         weights, count = job.loss.class_weights, len(job.data.class_names)
@@ -71,7 +81,7 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord], ChoosesRe
         return job
 
     def _class_pixels(self, config: SegDataConfig) -> dict[str, Pixels]:
-        train, val = self.records("train"), self.records("val")
+        train, val = self.checked("train"), self.checked("val")
         classes = count_classes(config, self.layout, train + val, self._scan.values)
         return {"train": classes[: len(train)], "val": classes[len(train) :]}
 
@@ -80,6 +90,8 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord], ChoosesRe
 
     def _check_classes(self, config: SegDataConfig) -> None:
         by_split = self._class_pixels(config).values()
+        if self.is_sampled:  # it may well miss what is rare
+            return
         trained, validated = ({index for counts in of for index in counts if index >= 0} for of in by_split)
         if len(trained) < 2 and all(self._scan.values):
             raise InputError(
@@ -98,7 +110,7 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord], ChoosesRe
 
     def check(self) -> None:
         super().check()
-        config, test = self.job.data, self.splits.get("test", [])
+        config, test = self.job.data, self.checked(*self.splits.keys() & {"test"})
         values = scan_masks(config, self.layout, test).values
         if isinstance(config.classes, list) and config.mask_values != "auto":
             count_classes(config, self.layout, test, values)
@@ -122,7 +134,7 @@ class SegmentationData(LabelledImageData[SegmentationJob, MaskRecord], ChoosesRe
         }
 
     def choose_recipe(self, given: Collection[str]) -> Suggestions:
-        records = self.records("train")
+        records = self.checked("train")
 
         def masks() -> Iterator[Tensor]:
             for record in records[:: -(-len(records) // _MASKS_PROFILED)]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.data.images import opened, read_bands
+from raytrain_jobs.data.shards.records import spread
 from raytrain_jobs.data.splits import Layout
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.errors import InputError
@@ -133,8 +134,9 @@ class MaskLayout(Layout[MaskRecord]):
 
     def spread(self, count: int) -> list[MaskRecord]:
         """A few records from all over."""
-        records = [record for records in self.splits.values() for record in records]
-        return records[:: max(1, -(-len(records) // count))]
+        if self.is_lazy:
+            return spread(max(self.splits.values(), key=len), count)
+        return spread([record for records in self.splits.values() for record in records], count)
 
 
 @cache

@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from raytrain_jobs.data.images import Header, as_stored, read_header
+from raytrain_jobs.data.parts import Part
+from raytrain_jobs.data.rasters import Tile, in_tiles
 from raytrain_jobs.data.registry import Entry, formats_of, read_data
 from raytrain_jobs.data.scan import image_headers, sample_key, scan
 from raytrain_jobs.data.shapes import ShapeLabels
+from raytrain_jobs.data.shards.records import spread
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.data.validation import checking, fault
 from raytrain_jobs.errors import InputError
@@ -34,16 +37,23 @@ def read_masks(job: SegmentationJob, root: Path) -> MaskLayout:
     else:
         format, found = read_data("segmentation", job, root, MaskLayout, _own_record)  # type: ignore[assignment]
     if isinstance(found, ShapeLabels):
-        format.refuse_unused(config, ["images", "labels", "annotator", "unknown_colors"])
+        format.refuse_unused(config, ["images", "labels", "columns", "tile", "annotator", "unknown_colors"])
         return replace(from_shapes(found, config), format=format.name, encoding="shapes")
     layout = found if isinstance(found, MaskLayout) else MaskLayout(found or {})
+    is_in_shards = "columns" in format.keys
+    if config.tile and not is_in_shards:
+        layout = in_tiles(layout, config.root, config.tile, lambda one: [one.image, one.mask, *one.more], _window)
     if config.reading > 1:
-        layout = _in_slices(_with_encoding(layout, config), config)
-    if layout.encoding != "values" and any(one.more for of in layout.splits.values() for one in of):
+        layout = _with_encoding(layout, config)
+        layout = layout if is_in_shards else _in_slices(layout, config)
+    records = (one for of in layout.splits.values() for one in of)
+    if layout.encoding != "values" and not is_in_shards and any(one.more for one in records):
         raise InputError("Several masks of an image can be joined only if they are grey; choose one with data.masks.")
     unused = [
         "images",
         "labels",
+        "columns",
+        *["tile"] * is_in_shards,
         "annotator",
         "categories",
         *["unknown_colors"] * (layout.encoding not in ("table", "colours")),
@@ -54,6 +64,11 @@ def read_masks(job: SegmentationJob, root: Path) -> MaskLayout:
 
 def _own_record(name: str, folder: Path, entry: Entry) -> MaskRecord:
     return MaskRecord(name, folder / entry["image"], folder / entry["mask"])
+
+
+def _window(record: MaskRecord, tile: Tile) -> MaskRecord:
+    name, more = f"{record.name}/{tile.window}", tuple(map(tile.of, record.more))
+    return replace(record, name=name, image=tile.of(record.image), mask=tile.of(record.mask), more=more)
 
 
 def _with_encoding(layout: MaskLayout, config: SegDataConfig) -> MaskLayout:
@@ -105,9 +120,13 @@ def _are_in_alpha(records: list[MaskRecord]) -> bool:
 def _in_slices(layout: MaskLayout, config: SegDataConfig) -> MaskLayout:
     """A record for each page, where the mask is a stack."""
     records = [one for of in layout.splits.values() for one in of if one.mask.suffix.lower() in (".tif", ".tiff")]
-    headers = image_headers(config.root, [one.mask for one in records]) if config.pages != "first" else []
+    records = [one for one in records if not isinstance(one.mask, Part) and config.pages != "first"]
+    if config.stream and config.pages == "auto":  # a stack that this sample misses is a fault when it is loaded
+        some = image_headers(config.root, [one.mask for one in spread(records, _MASKS_LOOKED_AT)])
+        records = records if any(header and header.pages * header.bands > 1 for header in some) else []
+    headers = image_headers(config.root, [one.mask for one in records])
     pages = {}
-    for record, header in zip(records, headers, strict=False):
+    for record, header in zip(records, headers, strict=True):
         with checking(record.mask, record.image):
             if header and (count := header.pages if header.pages > 1 else _bands_as_slices(record, header, config)):
                 pages[record.mask] = count

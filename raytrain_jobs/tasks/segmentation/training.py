@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.engine.task import Batch, Headline, StepResult, Summary, Totals, named_loss
 from raytrain_jobs.errors import name_some
-from raytrain_jobs.tasks.common.labelled_images import BackboneTraining
+from raytrain_jobs.tasks.common.backbone_training import BackboneTraining
 from raytrain_jobs.tasks.segmentation.boundaries import boundary_counts
 from raytrain_jobs.tasks.segmentation.config import SegLossConfig, SegmentationJob
 from raytrain_jobs.tasks.segmentation.masks import IGNORED, overlay

@@ -94,12 +94,7 @@ def _has_points(path: Path) -> bool:
 
 def _read(marks: Marks) -> Marks:
     if (path := marks.file).suffix.lower() in (".json", ".mat", ".npy"):
-        try:
-            points = _stored_points(path).tolist()
-        except InputError:
-            raise
-        except Exception as error:  # SciPy raises whatever a damaged file happens to cause
-            raise InputError(f"Cannot read the points in {path} ({error}); save them as rows of x and y.") from error
+        points = stored_points(path)
         marks.rows, marks.categories = [(x, y, 0, 0) for x, y in points], ["point"] * len(points)
         return marks
     table = find_table(path, needs_image=False) or _without_header(path)
@@ -124,8 +119,18 @@ def _without_header(path: Path) -> Table:
     return Table(path, [delimiter.join(titles), *lines], 0, delimiter, columns, titles, first_line=0)
 
 
-def _stored_points(path: Path) -> np.ndarray:
-    """The one list of pairs in the file, whatever it is called."""
+def stored_points(path: Path) -> list[list[float]]:
+    """Of a .json, .npy or .mat file."""
+    try:
+        return _only_list_of_pairs(path).tolist()
+    except (InputError, ConnectionError):
+        raise
+    except Exception as error:  # SciPy raises whatever a damaged file happens to cause
+        raise InputError(f"Cannot read the points in {path} ({error}); save them as rows of x and y.") from error
+
+
+def _only_list_of_pairs(path: Path) -> np.ndarray:
+    """Whatever it is called."""
     if path.suffix.lower() == ".json":
         content = read_json(path)
     else:
