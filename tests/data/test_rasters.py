@@ -84,7 +84,7 @@ def test_each_point_goes_to_one_window(tmp_path):
 
 def test_what_cannot_be_read_in_windows_is_refused(tmp_path):
     save_tiff(write_scene(tmp_path) / "masks/val/scene.tif", MASK[:90])
-    with pytest.raises(InputError, match="is 150 x 90, but scene.tif is 150 x 100"):
+    with pytest.raises(InputError, match=r"is 150 x 90, but scene\.tif is 150 x 100"):
         resolved("segmentation", tmp_path, tile=64)
     (tmp_path / "masks/val/scene.tif").unlink()
     save_image(tmp_path / "masks/val/scene.png", MASK)

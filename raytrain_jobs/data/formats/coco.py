@@ -28,7 +28,7 @@ _NAME_FIELDS = ("file_name", "filename", "file", "name", "path", "coco_url")
 @data_format("coco", tasks=["segmentation"], looks_like="a JSON file of outlines", keys=_KEYS, order=80)
 def read_outlines(root: Path, config: ImageDataSection) -> ShapeLabels | None:
     contents = _contents(root, config, {"segmentation"})
-    if not contents and config.format == "coco":  # type: ignore[attr-defined]
+    if not contents and config.format == "coco":
         return read_boxes(root, config)
     return _read(root, config, contents, partial(_outline, is_loose=config.reading > 1))
 

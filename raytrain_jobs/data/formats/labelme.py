@@ -33,7 +33,7 @@ class _File(NamedTuple):
 
 @data_format("labelme", tasks=["counting"], looks_like=_LOOKS_LIKE, keys=_KEYS, order=70)
 def read_points(root: Path, config: ImageDataSection) -> ShapeLabels | None:
-    return _read(root, config, is_late=config.format == "labelme")  # type: ignore[attr-defined]
+    return _read(root, config, is_late=config.format == "labelme")
 
 
 @data_format("labelme", tasks=["segmentation"], looks_like=_LOOKS_LIKE, keys=_KEYS, order=LATER + 70)

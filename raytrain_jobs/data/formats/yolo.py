@@ -42,7 +42,7 @@ def read_yolo(root: Path, config: ImageDataSection) -> ShapeLabels | None:
         return None
     texts = [path for path in named if path.suffix.lower() == ".txt"] or label_files(root, None, ".txt", 30)
     texts = [path for path in texts if not (_NAME_FILES.fullmatch(path.name) or _NOT_LABELS.fullmatch(path.name))]
-    is_certain = config.format == "yolo" or any(starts_with(path, _FIRST_ROW) for path in some_of(texts))  # type: ignore[attr-defined]
+    is_certain = config.format == "yolo" or any(starts_with(path, _FIRST_ROW) for path in some_of(texts))
     if not texts or not (is_certain or any(path.parent.name == "labels" for path in texts)):
         return None
     yaml, settings = _settings(root, [path for path in named if path.suffix.lower() in _YAML])
