@@ -1,6 +1,8 @@
 """A part of a file as a path of its own: a sample in a shard, or a window of a raster. Readers take it for a file."""
 
+import errno
 import io
+import os
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -33,14 +35,14 @@ class Part(UriPath):
 
     def stat(self, *, follow_symlinks: bool = True) -> Any:
         if self.whole is None:
-            raise FileNotFoundError(str(self))
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         status = self.whole.stat()
         changed = {"st_mtime_ns": status.st_mtime_ns, "st_ctime_ns": getattr(status, "st_ctime_ns", 0)}
         return SimpleNamespace(st_size=self._size, st_mode=stat.S_IFREG, **changed)
 
     def open(self, mode: str = "r", buffering: int = -1, *text_options: Any, **more: Any) -> IO[Any]:  # type: ignore[override]
         if self.whole is None:
-            raise FileNotFoundError(str(self))
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         stream = io.BytesIO(self._content())
         return stream if "b" in mode else io.TextIOWrapper(stream, *text_options, **more)
 

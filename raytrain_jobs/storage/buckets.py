@@ -153,7 +153,7 @@ class _Retrying(fs.FileSystemHandler):
     open_input_stream = open_input_file
 
     def read_range(self, path: str, start: int, size: int) -> bytes:
-        def read() -> bytes:
+        def read() -> bytes:  # on Google Cloud Storage, Arrow holds Python's lock for one more request
             with self.inner.open_input_file(path) as stream:
                 return stream.read_at(size, start)
 

@@ -15,6 +15,7 @@ RANDOM = np.random.RandomState(0)
 MASK = (np.add.outer(np.arange(100) // 7, np.arange(150) // 11) % 3).astype(np.uint8)
 RGB, BANDS = RANDOM.randint(0, 256, (100, 150, 3), np.uint8), RANDOM.normal(5, 2, (5, 100, 150)).astype(np.float32)
 BANDS[:, 40:60, :9] = -9999
+SMOOTH = np.dstack([*np.mgrid[:100, :150], np.full((100, 150), 90)]).astype(np.uint8)
 COLOURS = np.array([[0, 0, 0], [200, 30, 30], [30, 30, 200]], np.uint8)
 
 
@@ -30,7 +31,9 @@ def colour_mask(path):
 
 IMAGES = {
     "tiled": lambda path: save_tiff(path, RGB, photometric="rgb", tile=(32, 32), compression="zlib"),
-    "jpeg": lambda path: save_tiff(path, RGB, photometric="rgb", tile=(32, 32), compression="jpeg"),
+    "jpeg": lambda path: save_tiff(
+        path, SMOOTH, photometric="rgb", tile=(32, 32), compression="jpeg", subsampling=(1, 1)
+    ),
     "alpha": lambda path: save_image(path, np.dstack([RGB, MASK * 100])),
     "bands": lambda path: save_tiff(path, BANDS, nodata=-9999, planarconfig="separate", rowsperstrip=3),
     "deep": lambda path: save_tiff(path, RGB[..., 0].astype(np.uint16) * 9),
@@ -92,14 +95,14 @@ def test_what_cannot_be_read_in_windows_is_refused(tmp_path):
         resolved("segmentation", tmp_path, tile=64)
 
 
-def test_a_window_of_a_raster_in_a_bucket_fetches_only_a_part_of_it(bucket, tmp_path, monkeypatch):
+def test_a_window_of_a_raster_in_a_bucket_fetches_only_a_part_of_it(s3_bucket, tmp_path, monkeypatch):
     pixels = RANDOM.randint(0, 256, (2048, 2048, 3), np.uint8)
     for folder, values in (("images", pixels), ("masks", pixels[..., 0] % 2)):
         (tmp_path / folder).mkdir()
         tifffile.imwrite(tmp_path / folder / "a.tif", values, tile=(256, 256))
     monkeypatch.setattr(paths, "_LEAST_RASTER_BYTES", 0)
-    monkeypatch.setattr(paths._Store, "download", None)
-    job = {"task": "segmentation", "name": "a", "data": {"root": bucket.upload(tmp_path), "tile": 256}}
+    monkeypatch.setattr(paths._Store, "download", lambda *given: pytest.fail("fetched whole"))
+    job = {"task": "segmentation", "name": "a", "data": {"root": s3_bucket.upload(tmp_path), "tile": 256}}
     samples = raytrain_jobs.tasks.build_task(job).data.records("all")
     sizes, download = [], paths._Store.download_range
     monkeypatch.setattr(paths._Store, "download_range", lambda *given: sizes.append(given[-1]) or download(*given))

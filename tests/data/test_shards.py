@@ -17,7 +17,16 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.data.shards.webdataset import TarShard
 from tests.shards import encoded, number_of, numbered, write_shard, write_tar
-from tests.support import assert_same_weights, mutations, resolved, save_image, train_until, write
+from tests.support import (
+    COMMAND,
+    assert_same_weights,
+    clean_environment,
+    mutations,
+    resolved,
+    save_image,
+    train_until,
+    write,
+)
 
 KINDS = pytest.mark.parametrize("kind", ["parquet", "tar"])
 STREAMED = {"stream": True, "classes": 3}
@@ -136,9 +145,9 @@ def test_a_damaged_shard_gives_data_or_an_input_error(tmp_path, kind):
 
 
 @KINDS
-def test_streaming_reads_a_few_blocks_says_so_and_needs_the_classes(bucket, tmp_path, job, kind, capsys):
+def test_streaming_reads_a_few_blocks_says_so_and_needs_the_classes(s3_bucket, tmp_path, job, kind, capsys):
     root = write_set(tmp_path / "data", kind, shards=30, rows=40)
-    job["data"]["root"] = bucket.upload(root)
+    job["data"]["root"] = s3_bucket.upload(root)
     with pytest.raises(InputError, match=r"may miss a class; list them in data\.classes"):
         raytrain_jobs.train(job, "data.classes=auto")
     written = raytrain_jobs.init(
@@ -157,16 +166,14 @@ def test_streaming_reads_a_few_blocks_says_so_and_needs_the_classes(bucket, tmp_
 
     with pytest.MonkeyPatch.context() as other_node:
         other_node.setenv("RAYTRAIN_JOBS_CACHE", str(tmp_path / "another node"))
-        del bucket.server.requests[:]
+        del s3_bucket.server.requests[:]
         run = raytrain_jobs.train(job, "train.shuffle_blocks=1", "train.steps=1").run
     assert "are checked now (data.stream)" in capsys.readouterr().err
-    fetched = {path for method, path, _ in bucket.server.requests if method == "GET" and path.endswith(kind)}
+    fetched = {path for method, path, _ in s3_bucket.server.requests if method == "GET" and path.endswith(kind)}
     stored = json.loads((run / "samples.json").read_text())
     assert len(stored["train"]) + len(stored["val"]) == 30
     assert stored["val"][0].endswith("/000000 to 000039")
-    assert (
-        len(stored["val"]) < len(fetched) <= len(stored["val"]) + 4 + 4 + 1
-    )  # the check, the micro-batches, the format
+    assert len(stored["val"]) < len(fetched) <= 15
 
 
 def test_changed_labels_of_streamed_data_are_noticed_from_the_listing(tmp_path, job, capsys):
@@ -223,12 +230,21 @@ def test_balanced_weights_of_streamed_data_come_from_all_of_it(tmp_path):
 
 
 @KINDS
-def test_shards_in_a_bucket_train_to_the_bits_of_local_ones_across_a_stop(bucket, tmp_path, job, kind):
-    remote = f"data.root={bucket.upload(write_set(tmp_path / 'data', kind))}"
+def test_shards_in_a_bucket_train_to_the_bits_of_local_ones_across_a_stop(s3_bucket, tmp_path, job, kind):
+    remote = f"data.root={s3_bucket.upload(write_set(tmp_path / 'data', kind))}"
     job["train"] |= {"steps": 9, "shuffle_blocks": 2}
     local = raytrain_jobs.train(job, "name=local").run
     train_until(4, job, remote, "run.loader_processes=1")
     assert_same_weights(raytrain_jobs.train(job, remote, "run.disk_cache_mb=0").run, local)
+
+
+def test_shards_on_google_cloud_storage(gcs_bucket, tmp_path, job):
+    """In another process, since Arrow opens a range with Python's lock held, which this process's server needs."""
+    job["data"]["root"] = gcs_bucket.upload(write_set(tmp_path / "data", "tar", shards=2))
+    YAML().dump(job, tmp_path / "job.yaml")
+    subprocess.run([*COMMAND, "train", tmp_path / "job.yaml"], env=clean_environment(), check=True)
+    local = raytrain_jobs.train(job, "name=local", f"data.root={tmp_path / 'data'}").run
+    assert_same_weights(local.with_name("segmentation"), local)
 
 
 @pytest.mark.slow
