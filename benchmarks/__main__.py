@@ -16,12 +16,13 @@ from raytrain_jobs.config.job import local_cores
 from raytrain_jobs.engine.worker import describe_environment, local_device
 
 SUITES = ("transport", "loops", "workers", "on_ray", "rendering", "memory", "prediction")
+ON_REQUEST = ("compile", "scaling", "scan", "streaming", "uploads")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", nargs="+", choices=[*SUITES, "compile", "scaling", "scan", "uploads"], default=SUITES)
+    parser.add_argument("--only", nargs="+", choices=[*SUITES, *ON_REQUEST], default=SUITES)
     parser.add_argument("--repeats", type=int, default=3, help="whole runs, or five turns each")
     parser.add_argument("--camvid", type=Path, help="CamVid's folder; by default generated data of its size")
     parser.add_argument("--lego", type=Path, help="a Blender scene; by default a generated one")

@@ -14,6 +14,7 @@ from PIL import Image
 from raytrain_jobs.data.registry import formats_of
 from tests import shape_files as tools
 from tests.shape_files import CATEGORIES, HEIGHT, WIDTH, centre, filled, photo, split_of
+from tests.shards import encoded, write_shard
 from tests.support import resolved, save_image, write
 from tests.tasks.counting import test_layouts as published
 
@@ -70,6 +71,13 @@ def parquet(root, labels):
             if split_of(n) == split
         ]
         pq.write_table(pa.Table.from_pylist(rows), root / f"{split}-00000.parquet")
+
+
+def shards(root, labels, suffix, label_of):
+    for split in ("train", "val"):
+        chosen = [objects for name, objects in labels.items() if split_of(name) == split]
+        images = (encoded(np.full((HEIGHT, WIDTH, 3), len(split) * 20 + number)) for number in range(len(chosen)))
+        write_shard(root / f"{split}-00000{suffix}", list(zip(images, map(label_of, chosen), strict=True)), 2)
 
 
 def files(image, mask, values=(0, 1, 2, 3)):
@@ -156,6 +164,7 @@ MASKS = {
     ),
     "voc": voc,
     "parquet": parquet,
+    "webdataset": partial(shards, suffix=".tar", label_of=lambda objects: encoded(mask_of(objects))),
 }
 UNSPLIT = {one.__name__.replace("_", " "): of_points(one) for one in published.WRITERS}
 POINTS = {
@@ -169,6 +178,10 @@ POINTS = {
     **{f"dots {radius}": partial(dots, radius=radius) for radius in (0, 1)},
     "shanghaitech": shanghaitech,
     "table": box_tables,
+    **{
+        name: partial(shards, suffix=suffix, label_of=lambda objects: [centre(box) for _, box in objects])
+        for name, suffix in (("parquet", ".parquet"), ("webdataset", ".tar"))
+    },
 }
 
 

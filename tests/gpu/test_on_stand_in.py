@@ -76,6 +76,10 @@ def test_the_stand_in_refuses_what_goes_wrong_on_cuda(on_stand_in, kind):
         on_stand_in(misuse, kind)
 
 
+LEFT_OUT = ("moved", "detector", "shards", "windows")
+"""Two have no predictor, and two have the model of `vit_linear`."""
+
+
 def input_for(job, out):
     root = Path(job["data"]["root"])
     if (stack := root / "images/0.tif").exists():  # `load` takes one slice
@@ -102,7 +106,7 @@ def whole_life(job, steps, out):
 
 
 @pytest.mark.parametrize("precision", ["bf16", slow("fp16")])
-@pytest.mark.parametrize("name", [name for name in TINY_JOBS if name not in ("moved", "detector")])  # no predictor
+@pytest.mark.parametrize("name", [name for name in TINY_JOBS if name not in LEFT_OUT])
 def test_it_trains_resumes_scores_and_predicts(on_stand_in, gpu_job, tmp_path, name, precision):
     # Splats have one precision, and gsplat's kernels need a real GPU.
     own = ["model.rasterizer=torch", "model.exposure=true"] if name == "splats" else [f"train.precision={precision}"]
