@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 from cyclopts import CycloptsError
@@ -40,6 +40,8 @@ def _run(arguments: list[str]) -> None:
     is_on_a_path = options.get("orbit") or options.get("fly_through")
     if is_on_a_path and len(given) > 1 and "=" in given[1] and not Path(given[1]).exists():
         given.insert(1, None)  # that needs no input, so this is an override
+    if name in ("check", "submit", "train", "tune"):
+        _check_job_file(*given)
     as_json = options.pop("json", False)
     is_streamed = name == "logs" and options.get("follow") and not as_json  # the log is the result
     with redirect_stdout(sys.stdout if is_streamed else sys.stderr):
@@ -50,3 +52,13 @@ def _run(arguments: list[str]) -> None:
         sys.exit(InputError.exit_code)
     if (name == "drill" and not result.identical) or (name == "doctor" and not result.healthy):
         sys.exit(RunError.exit_code)
+
+
+def _check_job_file(job: str, *overrides: str) -> None:
+    """As the command will, but before the seconds that importing torch takes. A pipe can be read only once."""
+    from raytrain_jobs.config.loading import check_job, read_job
+    from raytrain_jobs.tasks import TASK_NAMES, find_task
+
+    with suppress(OSError):
+        if Path(job).is_file() and (values := read_job(job, overrides)).get("task") in TASK_NAMES:
+            check_job(find_task(values).job_type, values)

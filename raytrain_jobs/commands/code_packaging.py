@@ -4,7 +4,6 @@ import ast
 import shutil
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import resolve_name
@@ -13,17 +12,18 @@ from typing import Any
 
 from raytrain_jobs.config.own_code import references
 from raytrain_jobs.errors import explained
+from raytrain_jobs.storage.scratch import scratch_folder
 
 _PACKAGE = Path(__file__).parent.parent
 
 
 @contextmanager
 def working_directory(files: Mapping[str, Path]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
+    with scratch_folder() as staging:
         for name, source in files.items():
             Path(staging, name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, Path(staging, name))
-        yield Path(staging)
+        yield staging
 
 
 def libraries_imported(files: Mapping[str, Path]) -> set[str]:

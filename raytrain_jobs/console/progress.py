@@ -4,7 +4,6 @@ import io
 import logging
 import math
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -24,6 +23,7 @@ from raytrain_jobs.events import Event, Notice, Saved, Started, Stepped, Validat
 from raytrain_jobs.run_files import LOG_FILE
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import Search, Trial
+from raytrain_jobs.storage.scratch import scratch_folder
 
 T = TypeVar("T")
 _SECONDS_BETWEEN_COUNTS = 5
@@ -192,7 +192,7 @@ def log_file(run: RunFolder, capture_output: bool) -> Iterator[None]:
             path = Path(run.path(LOG_FILE))
             path.parent.mkdir(parents=True, exist_ok=True)
         else:  # an object cannot be appended to
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+            path = stack.enter_context(scratch_folder()) / "log"
             path.write_bytes(run.read(LOG_FILE) if run.exists(LOG_FILE) else b"")
             stack.callback(_upload, path, run)
         stream = io.TextIOWrapper(_LossyFile(path, "a"), "utf-8", "backslashreplace", line_buffering=True)

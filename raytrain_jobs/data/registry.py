@@ -11,8 +11,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import Field
-
 from raytrain_jobs.config.job import DataSection, Job
 from raytrain_jobs.data.inventory import contents_of
 from raytrain_jobs.data.listing import IMAGE_SUFFIXES, SPLIT_SPELLINGS, subfolders
@@ -96,11 +94,6 @@ def _import_readers(task: str) -> None:
             entry.load()
         except Exception as error:  # importing runs another package's code
             warn(f"Left out, as their entry points cannot be imported ({error!r}), are the formats of", [entry.value])
-
-
-def format_key(task: str) -> Any:
-    """The field `data.format`. Its choices are looked up late, since the readers import torch."""
-    return Field(default="auto", json_schema_extra=lambda schema: schema.update(enum=["auto", *formats_of(task)]))
 
 
 def check_format(task: str, config: DataSection) -> None:

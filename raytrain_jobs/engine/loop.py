@@ -1,7 +1,6 @@
 """The one training loop. Every runtime and every task goes through `train`."""
 
 import math
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -29,6 +28,7 @@ from raytrain_jobs.errors import RunError, name_some
 from raytrain_jobs.events import Notice, Saved, Started
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import Scores, Start, State, record_progress, record_start
+from raytrain_jobs.storage.scratch import scratch_folder
 from raytrain_jobs.storage.timing import write_timing
 from raytrain_jobs.storage.weights import (
     Snapshot,
@@ -336,9 +336,9 @@ class _Loop:
             for file, content in history.items():
                 folder.write(file, content)
             write_weights(folder, "last", weights)
-            with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
-                write_checkpoint(snapshot, Path(staging))
-                report(Path(staging))
+            with scratch_folder() as staging:
+                write_checkpoint(snapshot, staging)
+                report(staging)
             write_timing(folder, timing)
             record_progress(folder, status)
             if prunes:

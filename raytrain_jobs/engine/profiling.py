@@ -1,11 +1,9 @@
 """Rank 0's account of its time: the totals for the report, a word on waiting for data, and `run.profile`'s trace."""
 
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -18,6 +16,7 @@ from raytrain_jobs.engine.worker import Worker
 from raytrain_jobs.events import Notice
 from raytrain_jobs.run_files import PROFILE
 from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.scratch import scratch_folder
 from raytrain_jobs.storage.timing import Timing, read_timing
 
 _WARM_UP_STEPS, _TRACED_STEPS = 10, 5
@@ -76,8 +75,8 @@ def profiler(device: torch.device, **options: Any) -> profile:
 
 
 def chrome_trace(traced: profile) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as staging:
-        traced.export_chrome_trace(str(file := Path(staging, "trace.json")))
+    with scratch_folder() as staging:
+        traced.export_chrome_trace(str(file := staging / "trace.json"))
         return file.read_bytes()
 
 

@@ -27,6 +27,7 @@ from raytrain_jobs.run_files import DAMAGED, JOB_FILE
 from raytrain_jobs.storage import stored
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import Status, read_status, record_environment, record_new_run, record_state
+from raytrain_jobs.storage.scratch import remove_abandoned
 from raytrain_jobs.storage.weights import Snapshot, newest_checkpoint, read_checkpoint, weights_source
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,8 @@ def check_plan(task: TaskParts) -> None:
 def open_run(task: TaskParts, run: RunFolder) -> TaskParts | None:
     """Records a resolved job in its run folder. Returns it as the run has it, or None if nothing is left to train."""
     job, plan, samples = task.job, Plan.of(task), sample_names(task)
+    remove_abandoned()
+    run.remove_partial_files()
     status = read_status(run) if run.is_run else None
     has_checkpoint = status is not None and newest_checkpoint(run)[0] is not None
     labels = task.data.label_checksums()

@@ -1,7 +1,6 @@
 """What runs inside Ray's controller: the set-up of torch's process group, and news of the workers for the driver."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from ray.train.torch import TorchConfig
 
 from raytrain_jobs.runtime.ray_mailbox import Workers, post
 from raytrain_jobs.storage.folder import unique_stamp
+from raytrain_jobs.storage.scratch import scratch_folder
 
 
 @dataclass
@@ -73,8 +73,8 @@ def torch_config(
     timeout_seconds: int, backend: str = "gloo", mailbox: ActorHandle | None = None
 ) -> Iterator[TorchConfig]:
     """On loopback, workers meet through a file: torch's TCP store listens everywhere, and looks clients up in DNS."""
-    with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as directory:
-        folder = directory if ray.util.get_node_ip_address() in ("127.0.0.1", "::1") else None
+    with scratch_folder() as directory:
+        folder = str(directory) if ray.util.get_node_ip_address() in ("127.0.0.1", "::1") else None
         yield _Config(backend=backend, timeout_s=timeout_seconds, mailbox=mailbox, meeting_folder=folder)
 
 

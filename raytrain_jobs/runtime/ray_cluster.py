@@ -7,7 +7,6 @@ import secrets
 import signal
 import site
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -21,6 +20,7 @@ from raytrain_jobs.errors import InputError, TransientError
 from raytrain_jobs.runtime import ray_compat
 from raytrain_jobs.runtime.placement import Cluster, Node
 from raytrain_jobs.runtime.process import GC_THRESHOLDS, environment, on_main_thread
+from raytrain_jobs.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,11 @@ def private_settings() -> Iterator[dict[str, str]]:
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),  # so none is written to ~/.ray
     }
     with ExitStack() as stack:
-        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-jobs-"))
-        ray_compat.stop_cloud_lookups(Path(home))
+        home = stack.enter_context(scratch_folder())
+        ray_compat.stop_cloud_lookups(home)
         stack.enter_context(environment(_LOOPBACK_ONLY))
         stack.enter_context(ray_compat.loopback_and_token(read_at_import))
-        yield {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+        yield {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
 
 
 class _StandardError:

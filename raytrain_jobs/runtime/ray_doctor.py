@@ -3,7 +3,6 @@
 import logging
 import socket
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from raytrain_jobs.runtime.ray_probe import problem_here
 from raytrain_jobs.runtime.ray_queue import reserved
 from raytrain_jobs.runtime.requirements import Needs
 from raytrain_jobs.storage.folder import RunFolder
+from raytrain_jobs.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -112,7 +112,7 @@ class Workers:
         if size == 1:
             return Check("all-reduce", "ok", "one worker needs none")
         between = f"between {size} workers over {backend}"
-        with tempfile.TemporaryDirectory(prefix="raytrain-jobs-") as folder:
+        with scratch_folder() as folder:
             try:
                 is_loopback = ray.util.get_node_ip_address() in ("127.0.0.1", "::1")  # as in training
                 meeting = (

@@ -4,7 +4,6 @@ import gc
 import logging
 import math
 import os
-import tempfile
 import threading
 import time
 import uuid
@@ -34,6 +33,7 @@ from raytrain_jobs.runtime.ray_queue import Queue
 from raytrain_jobs.runtime.ray_schedulers import Judge, build_scheduler
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import Search, State, Trial
+from raytrain_jobs.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 TrialFunction = Callable[[dict[str, Any], Callable[[dict[str, Any]], None], threading.Event], None]
@@ -90,7 +90,7 @@ def run_study(study: TrialSource, trial_function: TrialFunction) -> bool:
         def trial(config: dict[str, Any]) -> None:
             _run_trial(trial_function, config, mailbox_name)
 
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="raytrain-jobs-", ignore_cleanup_errors=True))
+        scratch = str(stack.enter_context(scratch_folder()))
         failures = tune.FailureConfig(max_failures=job.run.retries)
         tune.Tuner(
             tune.with_resources(trial, _trial_resources(placement)),

@@ -16,7 +16,7 @@ from pyarrow import fs
 from pydantic import TypeAdapter
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.run_files import SEARCH_FILE, STATUS_FILE, TRIALS
+from raytrain_jobs.run_files import EVAL, SEARCH_FILE, STATUS_FILE, TRIALS
 from raytrain_jobs.storage.buckets import Uri, open_bucket, with_retries
 
 
@@ -154,6 +154,12 @@ class RunFolder:
     def _make_parent(self, name: str) -> None:
         if not self.filesystem.type_name.endswith(("s3", "gcs")):  # which need no folders
             self.filesystem.create_dir(str(PurePosixPath(self.path(name)).parent))
+
+    def remove_partial_files(self) -> None:
+        """Those of writers that were killed. Only for the holder of the run's lock, which `eval` does not take."""
+        for path in Path(self.root).rglob(".????????.partial") if self.is_local else ():
+            if not path.is_relative_to(self.path(EVAL)):
+                path.unlink(missing_ok=True)
 
     def sync(self) -> None:
         """Makes the files that someone else wrote here survive a power cut."""

@@ -4,7 +4,6 @@ import contextlib
 import io
 import logging
 import re
-import tempfile
 import time
 import zlib
 from collections.abc import Iterator, Mapping
@@ -22,6 +21,7 @@ from torch import Tensor
 
 from raytrain_jobs.run_files import METRICS, PREVIEWS, TENSORBOARD
 from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes, unique_stamp
+from raytrain_jobs.storage.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -131,8 +131,8 @@ class _EventFiles:
     """
 
     def __init__(self, run: RunFolder, step: int) -> None:
-        self._staging = None if run.is_local else tempfile.TemporaryDirectory()
-        self._folder = Path(self._staging.name if self._staging else run.path(TENSORBOARD))
+        self._staging = None if run.is_local else contextlib.ExitStack()
+        self._folder = self._staging.enter_context(scratch_folder()) if self._staging else Path(run.path(TENSORBOARD))
         self._folder.mkdir(parents=True, exist_ok=True)
         self._start_file()
         self._write(step=step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -165,6 +165,8 @@ class _EventFiles:
     def close(self) -> None:
         with contextlib.suppress(OSError):  # all that a checkpoint covers is flushed
             self._writer.close()
+        if self._staging:
+            self._staging.close()
 
     def _write(self, **content: Any) -> None:
         self._writer.write(Event(wall_time=time.time(), **content).SerializeToString())

@@ -19,7 +19,7 @@ from raytrain_jobs.config.section import (
     Whole,
     key_error,
 )
-from raytrain_jobs.data.registry import format_key
+from raytrain_jobs.data.format_key import format_key
 
 
 def _read_end(end: object) -> object:

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 from raytrain_jobs.config.job import DataSection, FactorySection, Job, ModelSection, ReadingSection, largest_divisor
 from raytrain_jobs.config.optimization import DEFAULT_LR, TorchSchedule
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Positive, Probability, Text, Whole, key_error
-from raytrain_jobs.data.registry import format_key
+from raytrain_jobs.data.format_key import format_key
 
 
 def _check_box(corners: list[list[float]]) -> list[list[float]]:

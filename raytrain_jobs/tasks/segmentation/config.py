@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from raytrain_jobs.config.image_job import DINOV2, BackboneSection, Globs, ImageDataSection, ImageJob
 from raytrain_jobs.config.job import FactorySection
 from raytrain_jobs.config.section import Auto, Count, NonNegative, Probability, Range, Text, Whole, key_error
-from raytrain_jobs.data.registry import format_key
+from raytrain_jobs.data.format_key import format_key
 
 Architecture = Literal[
     "conv",

@@ -1,0 +1,1 @@
+"""A seeded soak: runs that suffer faults must end as unbroken ones do."""
