@@ -1,5 +1,6 @@
 """The command line. It parses and prints, and imports neither torch nor Ray until a command runs."""
 
+import atexit
 import gc
 import sys
 from contextlib import redirect_stdout, suppress
@@ -19,6 +20,7 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # the process is ours
         arguments = sys.argv[1:]
         gc.set_threshold(*GC_THRESHOLDS)
+        atexit.register(gc.freeze)  # else the last collections go through all of torch
     try:
         try:
             _run(arguments)

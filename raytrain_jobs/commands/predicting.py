@@ -95,7 +95,7 @@ def predict(
     with progress_console() as console, writing_into(out, takes_bucket=True) as folder:
         stored = open_model(run, weights, overrides, refuse_code, ("data.also_read", *WORKER_KEYS * bool(workers)))
         predictor, shown = (stored.without_gpu() if workers else stored).predictor(), partial(counted, console=console)
-        path = None if source is None else data_path(source, Access(also_read=predictor.job.data.also_read))
+        path = None if source is None else data_path(source, _access(predictor))
         if path and not path.exists():
             raise InputError(f"{path} does not exist; check the path of the input.")
         _check_options(predictor, path, [option for option, value in given.items() if value])
@@ -140,6 +140,10 @@ def _fingerprint(stored: StoredModel) -> str:
     return repr((__version__, has_rasterio(), weights_checksum(stored.weights.tensors), job, sources))
 
 
+def _access(predictor: Predictor) -> Access:
+    return Access(also_read=predictor.job.data.also_read, cache_mb=predictor.job.run.disk_cache_mb)
+
+
 def _on_workers(
     stored: StoredModel, workers: int, source: str, bucket: str | None, wanted: Wanted, chunks: list[list[Entry]]
 ) -> Iterator[Predicted]:
@@ -147,7 +151,7 @@ def _on_workers(
 
     def start(predictor: Predictor) -> Callable[[list[Entry]], list[Predicted]]:
         out = OutputFolder(bucket) if bucket else None
-        pipeline = Pipeline(cast(ImagePredictor, predictor), data_path(source), wanted, out)
+        pipeline = Pipeline(cast(ImagePredictor, predictor), data_path(source, _access(predictor)), wanted, out)
         return lambda chunk: list(pipeline.predict_images([chunk]))
 
     with closing(cast(Generator[list[Predicted]], stored.map_on_workers(workers, start, chunks))) as results:

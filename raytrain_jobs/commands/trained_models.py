@@ -33,7 +33,7 @@ from raytrain_jobs.tasks import build_predictor, build_task
 
 log = logging.getLogger(__name__)
 
-_ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code")
+_ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code", "run.disk_cache_mb")
 WORKER_KEYS = tuple(f"run.{key}" for key in ("address", "queue_timeout", *PLACEMENT_KEYS))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from timm.models import EfficientNetFeatures, MobileNetV3Features
 from torch import nn
 
 from raytrain_jobs.errors import InputError
@@ -21,6 +20,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _unused(body: nn.Module) -> set[nn.Parameter]:
     """timm keeps the stages of an EfficientNet or MobileNet that come after the last one asked for."""
+    from timm.models import EfficientNetFeatures, MobileNetV3Features  # it takes seconds, and many jobs need no timm
+
     features: Any = getattr(body, "features", None)
     if not isinstance(features, EfficientNetFeatures | MobileNetV3Features):
         return set()

@@ -4,8 +4,10 @@ import gc
 import logging
 import os
 import secrets
+import shlex
 import signal
 import site
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +19,7 @@ import torch
 
 from raytrain_jobs.config.job import RunSection, local_cores
 from raytrain_jobs.errors import InputError, TransientError
-from raytrain_jobs.runtime import ray_compat
+from raytrain_jobs.runtime import fork_server, ray_compat
 from raytrain_jobs.runtime.placement import Cluster, Node
 from raytrain_jobs.runtime.process import GC_THRESHOLDS, environment, on_main_thread
 from raytrain_jobs.storage.scratch import scratch_folder
@@ -31,6 +33,10 @@ _LOOPBACK_ONLY = {
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_worker_niceness": "0",  # at Ray's 15, workers starve on a busy machine
 }
+_NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
+"""They would lack the runtime environment, and so never be used."""
+_PRELOADED = ("numpy.random", "torch._dynamo", "ray.data", "ray.train.torch", "tensorboardX")
+_PRELOADED_IF_IN_USE = ("ray.tune", "timm", "torchvision", "segmentation_models_pytorch", "scipy.ndimage")
 
 
 @contextmanager
@@ -73,13 +79,43 @@ def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[
 
 
 @contextmanager
-def local_ray(cpus: int) -> Iterator[None]:
+def _forked_workers() -> Iterator[dict[str, str]]:
+    """Yields the part of a runtime environment that has Ray's workers forked. That is untested beside a GPU."""
+    if sys.platform != "linux" or torch.cuda.is_available() or os.environ.get("RAYTRAIN_JOBS_FORK_WORKERS") == "0":
+        yield {}
+        return
+    modules = [*_PRELOADED, *(name for name in _PRELOADED_IF_IN_USE if name in sys.modules)]
+    one_thread = {"OMP_NUM_THREADS": "1"}  # as Ray gives a worker; the loop then sets torch's own
+    with scratch_folder() as folder:
+        command = [sys.executable, "-P", fork_server.__file__, "serve", str(folder), *modules]
+        streams: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, env=one_thread | os.environ, start_new_session=True, **streams) as server:
+            try:
+                launcher = [sys.executable, "-P", "-S", fork_server.__file__, "launch", str(folder)]
+                yield {"py_executable": shlex.join(launcher)}
+            finally:
+                server.kill()
+
+
+@contextmanager
+def local_ray(cpus: int, dashboard: bool = True) -> Iterator[None]:
+    quiet = [] if dashboard else ray_compat.LOGGERS_THAT_MISS_THE_DASHBOARD
+
+    def set_up_worker() -> None:  # a local function travels without this package
+        gc.set_threshold(*GC_THRESHOLDS)
+        for name in quiet:
+            logging.getLogger(name).disabled = True
+
     workers = {
         "env_vars": {"HOME": str(Path.home())},  # for credentials and model caches
-        "worker_process_setup_hook": lambda: gc.set_threshold(*GC_THRESHOLDS),  # a lambda travels without this package
+        "worker_process_setup_hook": set_up_worker,
     }
-    # The dashboard stays on: without it Ray cannot free the resources of a run that was aborted.
-    with private_settings() as daemons, _connection(daemons, address="local", num_cpus=cpus, runtime_env=workers):
+    options = {"address": "local", "num_cpus": cpus, "include_dashboard": dashboard}
+    with (
+        private_settings() as daemons,
+        _forked_workers() as forked,
+        _connection(daemons | _NO_IDLE_WORKERS, runtime_env=workers | forked, **options),
+    ):
         yield
 
 
@@ -118,7 +154,7 @@ def ray_for(settings: RunSection) -> Iterator[Cluster]:
         with existing_ray(address):
             yield _describe_cluster()
     else:
-        with local_ray(cpus_for_local_ray(settings)):
+        with local_ray(cpus_for_local_ray(settings), dashboard=False):  # nobody knows its token
             yield _describe_this_machine(settings)
 
 

@@ -28,6 +28,8 @@ F = TypeVar("F")
 _MOVED = (ImportError, AttributeError, TypeError)
 _UNLIMITED_NODES = 10**6
 _AT_IMPORT = dict(os.environ)
+LOGGERS_THAT_MISS_THE_DASHBOARD = ["ray.train.v2._internal.execution.controller.placement_group_cleaner"]
+"""Why: without one it warns every second; `release_abandoned_groups` does its work. Fallback: a longer log."""
 
 
 def _or_else(fallback: F) -> Callable[[Callable[P, R]], Callable[P, R | F]]:

@@ -27,7 +27,7 @@ from raytrain_jobs.runtime.process import environment, in_background, stop_on_si
 from raytrain_jobs.runtime.ray_backend import FailureNews, torch_config
 from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for
 from raytrain_jobs.runtime.ray_features import require_features, warn_without_preemption_notices
-from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Fault, Mail, Watchdog, Workers, start_mailbox
+from raytrain_jobs.runtime.ray_mailbox import BEAT_SECONDS, Fault, Mail, Watchdog, Workers, introduce, start_mailbox
 from raytrain_jobs.runtime.ray_metrics import RunMetrics
 from raytrain_jobs.runtime.ray_probe import probe_nodes
 from raytrain_jobs.runtime.ray_queue import Queue
@@ -59,12 +59,12 @@ def train_on_ray(
         if len(cluster.live) > 1 or cluster.planned:
             warn_without_preemption_notices(ray.__version__)
         probe_nodes(run, job.data.root, placement)
-        # It costs a process, and a private Ray's dashboard is behind a token that nobody knows.
+        # It costs a process, and a private Ray has no dashboard.
         train_page = {_TRAIN_PAGE: os.environ.get(_TRAIN_PAGE, "0" if cluster.is_private else "1")}
         stack.enter_context(environment(_QUICK_POLL | train_page))
         stack.enter_context(stop_on_signals(stop))
         mailbox = start_mailbox()
-        link = ray_compat.controller_link(partial(_introduce, mailbox))
+        link = ray_compat.controller_link(partial(introduce, mailbox))
         # Torch gives up later than the watchdog, which can name the rank.
         backend = stack.enter_context(torch_config(int(seconds(job.run.timeout)) + 60, placement.backend, mailbox))
         trainer = TorchTrainer(
@@ -99,10 +99,6 @@ def scaling_config(placement: Placement) -> ScalingConfig:
         label_selector=settings.label_selector or None,
         placement_strategy=settings.placement_strategy,
     )
-
-
-def _introduce(mailbox: ActorHandle, controller: ray_compat.Controller) -> None:
-    mailbox.post.remote(Mail(controller=ray.put(controller)))
 
 
 class _Supervisor:

@@ -82,6 +82,11 @@ def post(mailbox: ActorHandle, *messages: object) -> None:
     mailbox.post.remote(Mail(seal(*messages)))
 
 
+def introduce(mailbox: ActorHandle, controller: object) -> None:
+    """It runs in Ray's controller, which imports this module for it, and should not import the loop."""
+    mailbox.post.remote(Mail(controller=ray.put(controller)))
+
+
 @contextlib.contextmanager
 def stop_requests(mailbox: ActorHandle) -> Iterator[threading.Event]:
     """An event that is set once the mailbox's driver wants to stop."""
