@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 # Keeps another version of Ray off the network, where that tool and the right to use it are at hand.
 LOOPBACK := $(if $(filter 0,$(shell id -u)),$(wildcard $(or $(RAYTRAIN_JOBS_SHARED),../shared)/loopback))
 
-.PHONY: install demo test test-slow test-long test-floors test-oldest-ray test-gpu format bench docs
+.PHONY: install demo test test-slow test-long test-floors test-oldest-ray test-gpu fuzz format bench docs
 
 install: $(INSTALLED)
 
@@ -57,6 +57,10 @@ test-oldest-ray: .oldest-ray/.installed
 # On a machine with a GPU. It uses .venv if there is one, and else the Python at hand, and installs nothing.
 test-gpu:
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+# The property tests, with new seeds and 1,000 examples each. An example may take 20 s, and a process 4 GB.
+fuzz: $(INSTALLED)
+	ulimit -d 4000000 && $(BIN)/pytest -n 2 --timeout 3600 --hypothesis-profile fuzz tests/test_properties.py $(ARGS)
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only --quiet .

@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 import raytrain_jobs
@@ -18,6 +19,10 @@ from tests.engine.gloo import rank_main
 from tests.support import FAKE_AWS, REPOSITORY, TINY_JOBS, write_tiny_data
 
 gc.set_threshold(*GC_THRESHOLDS)
+_QUIET = {"database": None, "suppress_health_check": list(hypothesis.HealthCheck), "print_blob": True}
+hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, **_QUIET)
+hypothesis.settings.register_profile("fuzz", max_examples=1000, derandomize=False, deadline=20_000, **_QUIET)
+hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session")
