@@ -15,7 +15,7 @@ from benchmarks.measure import Setting
 from raytrain_jobs.config.job import local_cores
 from raytrain_jobs.engine.worker import describe_environment, local_device
 
-SUITES = ("transport", "loops", "workers", "on_ray", "rendering", "memory", "prediction")
+SUITES = ("transport", "loops", "workers", "starting", "on_ray", "rendering", "memory", "prediction")
 ON_REQUEST = ("compile", "scaling", "scan", "streaming", "uploads")
 
 

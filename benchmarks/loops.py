@@ -22,7 +22,7 @@ def measure(setting: Setting) -> Iterator[Result]:
         peers = {"the plain loop": (baselines.plain_segmentation, 1.1)}
         for name, loop in (("Lightning", baselines.with_lightning), ("Accelerate", baselines.with_accelerate)):
             if find_spec(name.lower()):
-                peers[name] = (loop, 1.0)
+                peers[name] = (loop, {"fp32": 1.15, "bf16": 1.3}[precision] if name == "Lightning" else 1.0)
             else:
                 yield Result(f"{title} against {name}", None, 1.0, None, detail=f"{name} is not installed")
         yield from _against(setting, title, segmentation_job, precision, peers)

@@ -28,7 +28,7 @@ with private_settings() as daemons, environment(daemons), ray.init('local', num_
     run = RunConfig(storage_path=job["run"]["storage"], failure_config=FailureConfig(max_failures=1))
     TorchTrainer(bare_ddp, train_loop_config=job, scaling_config=scaling, run_config=run, torch_config=backend).fit()
 """
-_LIGHTNING = """
+LIGHTNING = """
 import json, sys
 from benchmarks.baselines import with_lightning
 from benchmarks.turns import Seat
@@ -59,17 +59,17 @@ def _run(setting: Setting, arguments: list[str], is_killed: bool = True) -> tupl
 
 def measure(setting: Setting) -> Iterator[Result]:
     if not find_spec("ray") or torch.cuda.device_count() == 1:
-        yield Result("against a bare TorchTrainer", None, 0.97, None, detail="it needs Ray, and no GPU or two")
+        yield Result("against a bare TorchTrainer", None, 1.0, None, detail="it needs Ray, and no GPU or two")
         return
     contenders = {
         "ours": lambda: _run(setting, ["-m", "raytrain_jobs", "train"]),
         "bare": lambda: _run(setting, ["-c", _BARE]),
     }
     ours, bare = (list(zip(*rounds, strict=True)) for rounds in interleave(contenders, setting.repeats).values())
-    yield ratio("segmentation on two workers against a bare DDP loop", ours[1], bare[1], RATE, least=0.97)
+    yield ratio("segmentation on two workers against a bare DDP loop", ours[1], bare[1], RATE, least=1.0)
     yield ratio("start to first step against a bare TorchTrainer", ours[0], bare[0], "s", most=1.15)
-    yield ratio("kill to next step against a bare TorchTrainer", ours[2], bare[2], "s", most=1.15)
+    yield ratio("kill to next step against a bare TorchTrainer", ours[2], bare[2], "s", most=0.5)
     if find_spec("lightning"):
         yield summary(
-            "Lightning's seconds to the first step, one process", [_run(setting, ["-c", _LIGHTNING], False)[0]]
+            "Lightning's seconds to the first step, one process", [_run(setting, ["-c", LIGHTNING], False)[0]]
         )

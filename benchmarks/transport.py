@@ -34,7 +34,7 @@ def _peak_bytes(count: int) -> int:
 
 
 def measure(setting: Setting) -> Iterator[Result]:
-    for count, target in ((100, 5), (1500, 8)):
+    for count, target in ((100, 12), (1500, 25)):
         terms = {"dense": dense_transport, "ours": _ours}
         contenders = {
             name: lambda term=term, count=count: _gradient(term, count, setting.device) for name, term in terms.items()

@@ -138,6 +138,10 @@ class ToyTask(Task):
                 torch.empty(2**50)
             elif kind == "hang":
                 time.sleep(600)
+            elif kind == "outlast_group":
+                while dist.is_initialized():
+                    time.sleep(0.01)
+                dist.barrier()
             elif kind == "pause":  # until the test has done its part
                 while not (root / f"go-{step}").exists():
                     time.sleep(0.05)

@@ -17,7 +17,11 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
+import ray
+
 from benchmarks.measure import REPOSITORY
+from benchmarks.soak.episode import Soak
+from raytrain_jobs.runtime.ray_cluster import local_ray
 
 
 def main() -> None:
@@ -33,12 +37,14 @@ def main() -> None:
     os.environ.update(PYTHONPATH=os.pathsep.join([str(REPOSITORY), own_tasks]), OMP_NUM_THREADS="1")
     tempfile.tempdir = None
 
-    from benchmarks.soak.episode import Soak
-    from raytrain_jobs.runtime.ray_cluster import local_ray
-
     with ExitStack() as stack:
         if arguments.on_ray:
             stack.enter_context(local_ray(cpus=3))
+            os.environ["RAY_TRAIN_ENABLE_STATE_TRACKING"] = "0"
+            # Each driver is a job of its own, and gets forked workers as a submitted job gets its environment.
+            workers = dict(ray.get_runtime_context().runtime_env)
+            given = {key: workers[key] for key in ("py_executable",) if key in workers}
+            os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": given})
         soak = Soak(folder, arguments.on_ray, arguments.faults, arguments.small_disk)
         for seed in range(*arguments.seeds):
             outcomes.append(soak.episode(seed))

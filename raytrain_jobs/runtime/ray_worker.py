@@ -11,6 +11,7 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+import torch.distributed as dist
 from ray.actor import ActorHandle
 
 from raytrain_jobs.engine.callbacks import Callback
@@ -143,7 +144,8 @@ def train_under_our_driver(
         train(task, worker, run, callbacks)
         worker.heartbeat.outbox.append(Workers.RETURNED)
     except Exception as error:
-        if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError):
+        # Once a worker is lost, Ray takes the process group away from the others, whatever they are doing.
+        if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError) or not dist.is_initialized():
             raise
         worker.heartbeat.outbox.append(Fault(explain_fault(error, task.job), whole_traceback(error)))
     finally:

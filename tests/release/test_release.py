@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import PIL
 import pytest
@@ -10,6 +11,7 @@ from packaging.version import Version
 import raytrain_jobs
 from tests.release import curves, interface
 from tests.release.curves import FIXTURES
+from tests.support import history, status
 
 
 def test_the_public_interface_is_all_there():
@@ -31,6 +33,17 @@ def test_a_job_learns_what_it_did(case, tiny_data, tmp_path):
     assert found["gradient_norm"] == pytest.approx(expected["gradient_norm"], rel=2e-2)
     released = {name: found["metrics"][name] for name in expected["metrics"]}  # a later release may add some
     assert released == pytest.approx(expected["metrics"], rel=1e-2, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["moved", "splats", "streamed"])
+def test_a_run_of_0_6_0_is_scored_and_continues(tmp_path, name):
+    kept = shutil.copytree(FIXTURES.with_name("release-0.6.0") / name, tmp_path / name)
+    run, moved, unbroken = kept / "run", f"data.root={kept / 'data'}", json.loads((kept / "unbroken.json").read_text())
+    best, scored = status(run)["best"]["metrics"], raytrain_jobs.eval(run, moved).metrics
+    assert {metric: scored[metric] for metric in best} == pytest.approx(best, rel=1e-3)
+    raytrain_jobs.train(run / "job.yaml", moved)
+    assert [start["step"] > 0 for start in status(run)["starts"]] == [False, True]
+    assert [loss for _, loss in history(run, "train", "loss")] == pytest.approx(unbroken["loss"], rel=1e-2)
 
 
 def test_a_users_task_goes_through_every_command(tiny_data, tmp_path):

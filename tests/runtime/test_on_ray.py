@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -67,6 +68,18 @@ def test_killed_workers_restart_by_themselves_also_during_a_save(toy_job, capsys
     assert_same_weights(run, unbroken)
     assert history(run, "train", "loss") == history(unbroken, "train", "loss")
     assert [int(path.name.split("-")[1]) for path in checkpoints(run)] == [8, 12]
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_busy_while_ray_takes_the_group_down_does_not_end_the_run(toy_job):
+    plan_faults(toy_job, ("outlast_group", 3, 0), ("pause", 3, 1))
+
+    def end_the_other():
+        wait_for(lambda: len(happened(toy_job)) == 2)
+        os.kill(int(wait_for(Path(toy_job["data"]["root"], "happened-pause-3").read_text)), signal.SIGKILL)
+
+    threading.Thread(target=end_the_other, daemon=True).start()
+    assert [start["step"] for start in status(raytrain_jobs.train(toy_job, "run.workers=2").run)["starts"]] == [0, 0]
 
 
 @pytest.mark.slow
