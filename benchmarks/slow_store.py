@@ -74,7 +74,8 @@ async def _proxy(listen: str, server: str, bytes_a_second: str) -> None:
         try:
             from_server, to_server = await asyncio.open_connection(*server.split(":"), limit=2**20)
         except OSError:
-            return to_client.close()
+            to_client.close()
+            return
         rate = float(bytes_a_second)
         await asyncio.gather(_pass_on(from_client, to_server, rate), _pass_on(from_server, to_client, rate))
 

@@ -2,7 +2,9 @@
 
 import io
 import logging
+import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +30,37 @@ _LASTING = re.compile(
     r"|[Nn]ot a (directory|regular file)|No such (file|directory)|does not exist"
 )
 _LONGEST_PAUSE_SECONDS = 5.0
+
+
+class _Requests:
+    """Holds a fork back while another thread is in a store's client, whose locks the child would wait on for ever."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(before=self._wait_for_none, after_in_parent=self._go_on, after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._count, self._changed, self._entry = 0, threading.Condition(), threading.Lock()
+
+    def _wait_for_none(self) -> None:
+        self._entry.acquire()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._count)
+
+    def _go_on(self) -> None:
+        self._entry.release()
+
+    def __enter__(self) -> None:
+        with self._entry, self._changed:
+            self._count += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._changed:
+            self._count -= 1
+            self._changed.notify_all()
+
+
+_REQUESTS = _Requests()
 
 
 class Uri(NamedTuple):
@@ -59,7 +92,7 @@ def open_bucket(uri: Uri, retry_seconds: float = FIRST_CONTACT_SECONDS) -> fs.Fi
     if uri.scheme == "gs" and "retry_limit_seconds=" not in options:
         options += "&retry_limit_seconds=2"  # by default Arrow retries for 15 minutes, silent and deaf to Ctrl-C
     bucket = uri._replace(path=uri.path.partition("/")[0], options=options.strip("&"))
-    with explained((OSError, ValueError), f"Cannot open {uri}", "check the URI and your credentials"):
+    with explained((OSError, ValueError), f"Cannot open {uri}", "check the URI and your credentials"), _REQUESTS:
         inner, _ = fs.FileSystem.from_uri(str(bucket))
     return fs.PyFileSystem((_RetryingGcs if uri.scheme == "gs" else _Retrying)(inner, retry_seconds))
 
@@ -104,7 +137,8 @@ class _Retrying(fs.FileSystemHandler):
         deadline, pause = time.monotonic() + self._retry_seconds, 0.25
         while True:
             try:
-                return call(*arguments, **options)
+                with _REQUESTS:
+                    return call(*arguments, **options)
             except OSError as error:
                 if isinstance(error, FileNotFoundError | PermissionError) or _LASTING.search(str(error)):
                     raise
