@@ -22,6 +22,7 @@ import ray
 from benchmarks.measure import REPOSITORY
 from benchmarks.soak.episode import Soak
 from raytrain_jobs.runtime.ray_cluster import local_ray
+from tests.support import FAKE_AWS
 
 
 def main() -> None:
@@ -35,6 +36,7 @@ def main() -> None:
     sys.path.append(own_tasks := str(REPOSITORY / "jobs/custom"))
     os.environ.update(RAY_TMPDIR=str(folder), TMPDIR=str(folder / "tmp"), RAYTRAIN_JOBS_CACHE=str(folder / "cache"))
     os.environ.update(PYTHONPATH=os.pathsep.join([str(REPOSITORY), own_tasks]), OMP_NUM_THREADS="1")
+    os.environ.update(FAKE_AWS)
     tempfile.tempdir = None
 
     with ExitStack() as stack:

@@ -23,7 +23,7 @@ from benchmarks.soak.start import Start
 from raytrain_jobs.storage.folder import RunFolder
 from tests.buckets import S3Bucket, S3Server
 from tests.runtime.leaks import held, live_actors
-from tests.support import FAKE_AWS, TINY_JOBS, write_tiny_data
+from tests.support import TINY_JOBS, write_tiny_data
 
 _STEPS = 24
 _TIMINGS = ("samples_per_second", "step_time", "data_time", "peak_memory_bytes")
@@ -45,7 +45,6 @@ class Outcome:
 
 class Soak:
     def __init__(self, folder: Path, on_ray: bool, most_faults: int, small_disk: Path | None) -> None:
-        os.environ.update(FAKE_AWS)
         self._folder, self._on_ray, self._most_faults, self._small_disk = folder, on_ray, most_faults, small_disk
         self._server, self._unbroken = S3Server(), cache(self._train_unbroken)
 
