@@ -138,6 +138,12 @@ class ToyTask(Task):
                 torch.empty(2**50)
             elif kind == "hang":
                 time.sleep(600)
+            elif kind == "terminate_in_a_call":
+                import ray
+
+                call = ray.remote(num_cpus=0)(lambda: time.sleep(600)).remote()
+                os.kill(os.getpid(), signal.SIGTERM)
+                ray.get(call)
             elif kind == "outlast_group":
                 while dist.is_initialized():
                     time.sleep(0.01)

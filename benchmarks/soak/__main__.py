@@ -8,6 +8,7 @@ those that are timed may fall a step away. docs/failures.md has the result.
 
 import argparse
 import json
+import multiprocessing.util
 import os
 import shutil
 import sys
@@ -33,6 +34,7 @@ def main() -> None:
     parser.add_argument("--small-disk", type=Path, help="on a file system of 100 MB to 1 GB, which it fills up")
     arguments, folder, outcomes = parser.parse_args(), Path(tempfile.mkdtemp(prefix="soak-")), []
     (folder / "tmp").mkdir()
+    multiprocessing.util.get_temp_dir()  # outside that folder, which goes first
     sys.path.append(own_tasks := str(REPOSITORY / "jobs/custom"))
     os.environ.update(RAY_TMPDIR=str(folder), TMPDIR=str(folder / "tmp"), RAYTRAIN_JOBS_CACHE=str(folder / "cache"))
     os.environ.update(PYTHONPATH=os.pathsep.join([str(REPOSITORY), own_tasks]), OMP_NUM_THREADS="1")

@@ -126,6 +126,8 @@ class Soak:
             else:
                 start.wait_until_started(1)
                 time.sleep(share * 3 * step * workers)
+                if outcome.job == "splats" and share < 0.6 and not self._on_ray:  # too brief to be met by chance
+                    start.wait_until_densifying()
             moment, times_started = start.moment, start.times_started.value
             if not (start.driver.is_alive() and kinds[kind](start, draw)):
                 break

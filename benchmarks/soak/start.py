@@ -71,6 +71,13 @@ class Start:
         while self.driver.is_alive() and self.times_started.value < times and time.monotonic() < deadline:
             time.sleep(0.005)
 
+    def wait_until_densifying(self) -> None:
+        """Any other step is prepared in far less than a millisecond."""
+        times_seen = 0
+        while self.driver.is_alive() and times_seen < 3:
+            time.sleep(0.0005)
+            times_seen = times_seen + 1 if self.moment == "preparing" else 0
+
     def _main(self, rank: int) -> None:
         os.setsid()  # by which its descendants are found
         for stream in (1, 2):

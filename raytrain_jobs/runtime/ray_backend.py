@@ -1,6 +1,7 @@
 """What runs inside Ray's controller: the set-up of torch's process group, and news of the workers for the driver."""
 
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ray.actor import ActorHandle
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
 
+from raytrain_jobs.runtime.process import on_main_thread
 from raytrain_jobs.runtime.ray_mailbox import Workers, post
 from raytrain_jobs.storage.folder import unique_stamp
 from raytrain_jobs.storage.scratch import scratch_folder
@@ -44,6 +46,7 @@ class _Backend(Backend):
 
     def on_start(self, worker_group: Any, backend_config: _Config) -> None:
         backend_config.tell(Workers.STARTED)
+        worker_group.execute(_die_at_sigterm)
         if backend_config.meeting_folder is None:
             self._rays.on_start(worker_group, backend_config)
         else:
@@ -56,6 +59,12 @@ class _Backend(Backend):
     def on_shutdown(self, worker_group: Any, backend_config: _Config) -> None:
         backend_config.tell(Workers.SHUT_DOWN)
         self._rays.on_shutdown(worker_group, backend_config)
+
+
+def _die_at_sigterm() -> None:
+    """Ray's handler waits for the worker's calls to end, and during a save one of those waits for the worker."""
+    if on_main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _meet_through_file(file: Path, backend: str, timeout_seconds: int) -> None:

@@ -83,6 +83,12 @@ def test_a_worker_that_is_busy_while_ray_takes_the_group_down_does_not_end_the_r
 
 
 @pytest.mark.slow
+def test_a_worker_that_gets_sigterm_while_it_waits_for_ray_is_restarted(toy_job):
+    plan_faults(toy_job, ("terminate_in_a_call", 3, 0))
+    assert len(status(raytrain_jobs.train(toy_job, "run.workers=1", "run.timeout=60s").run)["starts"]) == 2
+
+
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_damaged_ray_index_does_no_harm(toy_job, tmp_path, capsys):
     overrides = ("train.steps=400", "train.exact=true", "train.validate_every=400")
     unbroken = raytrain_jobs.train(toy_job, *overrides, "name=unbroken").run
