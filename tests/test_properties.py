@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from raytrain_jobs import InputError
@@ -31,6 +31,7 @@ VALUES = st.recursive(
 
 
 @given(VALUES)
+@example(["a\x85b", "a,\xa0b", {"\xa0": 1}])
 def test_a_job_file_gives_back_what_was_written(value):
     assert parse_yaml(dump_yaml({"key": value}), "job.yaml") == {"key": value}
 

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from raytrain_jobs.errors import InputError
 
@@ -96,12 +97,23 @@ def _check_limits(text: str, source: str) -> None:
             raise InputError(f"{problem}; shorten it.")
 
 
+class _ExactText(RoundTripRepresenter):
+    """Outside double quotes, Unicode's own line breaks and the no-break space would come back as spaces."""
+
+    def represent_text(self, text: str) -> Any:
+        style = '"' if re.search("[\x85\xa0\u2028\u2029]", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_ExactText.add_representer(str, _ExactText.represent_text)
+
+
 def dump_yaml(values: Mapping[str, Any]) -> str:
     writer, text = YAML(), io.StringIO()
     writer.default_flow_style = None
-    writer.width = 110
+    writer.width, writer.Representer = 110, _ExactText
     writer.dump(dict(values), text)
-    return text.getvalue()
+    return text.getvalue().replace("\xa0", "\\xa0")  # which `parse_yaml` would take for a pasted space
 
 
 def dump_commented_yaml(values: Mapping[str, Any], comments: Mapping[str, str]) -> str:

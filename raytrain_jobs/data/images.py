@@ -13,6 +13,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from raytrain_jobs.data.arrays import load_array
 from raytrain_jobs.data.paths import access_of
 from raytrain_jobs.data.tiff import is_tiff, read_page, tiff_info
 from raytrain_jobs.errors import InputError
@@ -45,7 +46,7 @@ def _too_large(path: Path) -> InputError:
 
 
 def _from_array(file: IO[bytes]) -> Image.Image:
-    array = np.load(file)
+    array = load_array(file)
     if array.dtype != np.uint8 or array.ndim != 3 or len(array) != 3:
         raise ValueError("an array must be uint8, with three channels first")
     return Image.fromarray(array.transpose(1, 2, 0))

@@ -4,7 +4,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain_jobs.data.listing import files_below
-from raytrain_jobs.data.paths import data_path, open_in_place
+from raytrain_jobs.data.paths import Access, data_path, open_in_place
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.runtime.placement import Node, Placement
 from raytrain_jobs.storage.folder import RunFolder, unique_stamp
@@ -51,11 +51,12 @@ def problem_here(run: RunFolder, marker: str, data_root: str | None, of_storage:
     if data_root is None:
         return None
     try:
-        root = data_path(data_root)
+        root = data_path(data_root, Access(cache_mb=0))
         if not root.is_dir():
             return f"data.root is {data_root}, which {node} does not have; {_SHARED}."
         if file := next(files_below(root), None):
-            with open_in_place(file, read_ahead=1) as stream:  # it may be a shard of gigabytes
+            is_large = file.stat().st_size > 2**20  # it may be a shard of gigabytes
+            with open_in_place(file, read_ahead=1) if is_large else file.open("rb") as stream:
                 stream.read(1)
     except (OSError, InputError) as error:
         return f"data.root is {data_root}, which {node} cannot read ({error}); give that node access."

@@ -189,6 +189,8 @@ class _Retrying(fs.FileSystemHandler):
     def read_range(self, path: str, start: int, size: int) -> bytes:
         def read() -> bytes:  # on Google Cloud Storage, Arrow holds Python's lock for one more request
             with self.inner.open_input_file(path) as stream:
+                if stream.closed:  # which is how it tells that this request has failed
+                    raise OSError(f"The store does not send {path}")
                 return stream.read_at(size, start)
 
         return self._retry(read)

@@ -1,5 +1,6 @@
 """Files that would take for ever, or all the memory, get a refusal."""
 
+import numpy as np
 import pytest
 
 from raytrain_jobs import InputError
@@ -7,6 +8,7 @@ from raytrain_jobs.config.loading import read_job
 from raytrain_jobs.config.text_files import read_json
 from raytrain_jobs.data.images import read_image
 from raytrain_jobs.tasks import build_task
+from raytrain_jobs.tasks.rendering.bodies import load_pickled
 from tests.support import REPOSITORY, mutations, resolved, write
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
@@ -56,3 +58,10 @@ def test_a_damaged_job_file_is_read_or_refused(tmp_path):
         except InputError:
             outcomes.add("refused")
     assert outcomes == {"rendering", "refused"}
+
+
+@pytest.mark.parametrize("read", [read_image, load_pickled])
+def test_an_array_with_a_damaged_header_is_refused_by_name(tmp_path, read):
+    np.save(path := tmp_path / "a.npy", np.zeros((3, 4, 4), np.uint8))
+    with pytest.raises(InputError, match=r"a\.npy .*damaged"):
+        read(write(path, path.read_bytes().replace(b"}", b"{")))

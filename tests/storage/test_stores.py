@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -86,6 +87,18 @@ def test_fresh_refuses_to_move_the_weights_that_it_starts_from(store, toy_job, s
         raytrain_jobs.train(toy_job, remote, f"model.init_from={store.at('my runs/misspelt')}", fresh=True)
     assert files_in(store, "my runs/toy") == before
     assert raytrain_jobs.train(toy_job, remote, start, "name=next").step == 12
+
+
+def test_the_check_of_the_nodes_fetches_no_whole_shard_and_caches_nothing(s3_bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYTRAIN_JOBS_CACHE", str(tmp_path / "cache"))
+    (run := RunFolder.at(s3_bucket.uri)).write("marker", b"")
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_worker_id=lambda: "0"))
+    for name, size in (("small", 10), ("large", 2**21)):
+        s3_bucket.put(f"{name}/a.tar", bytes(size))
+        assert problem_here(run, "marker", s3_bucket.at(name)) is None
+        monkeypatch.setattr("raytrain_jobs.data.paths._Store.download", lambda *given: pytest.fail("fetched whole"))
+    assert not list(tmp_path.glob("cache/data/*/[!.]*"))
 
 
 def test_the_check_of_the_nodes_passes_and_leaves_nothing(store, tiny_data):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from raytrain_jobs.data.arrays import load_array, npy_errors
 from raytrain_jobs.data.listing import entries
 from raytrain_jobs.errors import InputError, explained
 from raytrain_jobs.tasks.rendering.views import Pose
@@ -35,7 +36,7 @@ def reading(path: Path) -> AbstractContextManager[None]:
 
 def load_pickled(path: Path) -> Any:
     """`numpy.load` would run whatever code the file names."""
-    with reading(path), path.open("rb") as file:
+    with reading(path), npy_errors(), path.open("rb") as file:
         major, _ = np.lib.format.read_magic(file)
         (np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0)(file)
         return ArraysOnly(file, encoding="latin1").load().item()
@@ -74,7 +75,7 @@ class Motion:
     def pose(self, number: int, frame: int) -> Pose:
         vertices_path, parameters_path = self.files(number)
         with reading(vertices_path):
-            vertices = np.load(io.BytesIO(vertices_path.read_bytes())).reshape(-1, 3)
+            vertices = load_array(io.BytesIO(vertices_path.read_bytes())).reshape(-1, 3)
             if len(vertices) < 2 or not np.isfinite(vertices).all():
                 raise ValueError("it needs finite vertices")
         stored = load_pickled(parameters_path) if self._all is None else self._all

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.io
 
 from raytrain_jobs.config.text_files import read_bytes, read_json, read_text
+from raytrain_jobs.data.arrays import load_array
 from raytrain_jobs.data.label_files import some_of, splits_of
 from raytrain_jobs.data.listing import ImageFinder, label_files, name_below
 from raytrain_jobs.data.pairing import pair_by_name
@@ -135,7 +136,7 @@ def _only_list_of_pairs(path: Path) -> np.ndarray:
         content = read_json(path)
     else:
         file = io.BytesIO(read_bytes(path))
-        content = np.load(file) if path.suffix.lower() == ".npy" else scipy.io.loadmat(file, simplify_cells=True)
+        content = load_array(file) if path.suffix.lower() == ".npy" else scipy.io.loadmat(file, simplify_cells=True)
     found = list(_pairs(content, ""))
     if len(filled := [points for points in found if len(points)]) > 1 or not found:
         raise ValueError(f"it has {len(filled)} lists of x and y, not one")

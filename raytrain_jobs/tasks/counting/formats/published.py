@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from raytrain_jobs.config.text_files import read_bytes, read_json, read_text
 from raytrain_jobs.data import listing
+from raytrain_jobs.data.arrays import load_array
 from raytrain_jobs.data.label_files import some_of, starts_with
 from raytrain_jobs.data.registry import data_format
 from raytrain_jobs.data.scan import read_each
@@ -93,7 +94,7 @@ def read_preprocessed(root: Path, config: CountDataConfig) -> Layout[PointRecord
         return _files_in(folder, ".npy", *listing.IMAGE_SUFFIXES)
 
     def read(path: Path) -> ArrayLike:
-        return np.load(io.BytesIO(read_bytes(path)))
+        return load_array(io.BytesIO(read_bytes(path)))
 
     return None if _yields(config) else _by_split(root, "labels", ".npy", read, images_in)
 

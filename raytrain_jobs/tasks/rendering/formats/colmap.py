@@ -14,6 +14,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from raytrain_jobs.config.text_files import read_bytes, read_text
+from raytrain_jobs.data.arrays import load_array
 from raytrain_jobs.data.listing import child, find_images, stem_below, subfolders
 from raytrain_jobs.data.registry import data_format
 from raytrain_jobs.data.validation import assume, checking, warn
@@ -283,7 +284,7 @@ def read_llff(root: Path, config: RenderDataConfig) -> SceneLayout | None:
 
 def _read_rows(path: Path) -> np.ndarray:
     with explained((ValueError, EOFError), f"Cannot read {path}", "make it again with LLFF's imgs2poses"):
-        rows = np.load(io.BytesIO(read_bytes(path))).astype(np.float64)
+        rows = load_array(io.BytesIO(read_bytes(path))).astype(np.float64)
         if rows.shape[1:] != (17,) or not np.isfinite(rows).all() or rows[:, [4, 9, 14, 15, 16]].min() <= 0:
             raise ValueError("it needs 17 finite numbers an image, with positive sizes and depths")
     return rows
