@@ -31,6 +31,7 @@ VALUES = st.recursive(
 
 
 @given(VALUES)
+@example(["?a", {":a": 1}])
 @example(["a\x85b", "a,\xa0b", {"\xa0": 1}])
 def test_a_job_file_gives_back_what_was_written(value):
     assert parse_yaml(dump_yaml({"key": value}), "job.yaml") == {"key": value}

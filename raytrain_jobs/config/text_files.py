@@ -98,10 +98,10 @@ def _check_limits(text: str, source: str) -> None:
 
 
 class _ExactText(RoundTripRepresenter):
-    """Outside double quotes, Unicode's own line breaks and the no-break space would come back as spaces."""
+    """Unquoted, Unicode's line breaks and no-break space come back as spaces, and `[?a]` as a mapping."""
 
     def represent_text(self, text: str) -> Any:
-        style = '"' if re.search("[\x85\xa0\u2028\u2029]", text) else None
+        style = '"' if re.search("^[?:]|[\x85\xa0\u2028\u2029]", text) else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
