@@ -30,7 +30,7 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(PYTEST) -m 'slow and not long'
 
-# What does not fit into CI's 40 minutes. Run it after a change to `submit`, the drill, `tune` or the benchmarks.
+# What does not fit into CI's 40 minutes. Run it after a change to `submit`, preemption, the drill, `tune` or benchmarks.
 test-long: $(INSTALLED)
 	$(PYTEST) -m long
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import ray
 import torch
+from packaging.version import Version
 
 from raytrain_jobs.config.job import RunSection, local_cores
 from raytrain_jobs.errors import InputError, TransientError
@@ -35,6 +36,8 @@ _LOOPBACK_ONLY = {
 }
 _NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
 """They would lack the runtime environment, and so never be used."""
+_FIRST_WITH_FORKS = Version("2.61")
+"""With Ray 2.53 the forks never register, and the versions between are untested."""
 _PRELOADED = ("numpy.random", "torch._dynamo", "ray.data", "ray.train.torch", "tensorboardX")
 _PRELOADED_IF_IN_USE = ("ray.tune", "timm", "torchvision", "segmentation_models_pytorch", "scipy.ndimage")
 
@@ -81,7 +84,8 @@ def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[
 @contextmanager
 def _forked_workers() -> Iterator[dict[str, str]]:
     """Yields the part of a runtime environment that has Ray's workers forked. That is untested beside a GPU."""
-    if sys.platform != "linux" or torch.cuda.is_available() or os.environ.get("RAYTRAIN_JOBS_FORK_WORKERS") == "0":
+    can_fork = sys.platform == "linux" and Version(ray.__version__) >= _FIRST_WITH_FORKS
+    if not can_fork or torch.cuda.is_available() or os.environ.get("RAYTRAIN_JOBS_FORK_WORKERS") == "0":
         yield {}
         return
     modules = [*_PRELOADED, *(name for name in _PRELOADED_IF_IN_USE if name in sys.modules)]

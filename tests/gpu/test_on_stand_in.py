@@ -400,6 +400,7 @@ def short_benchmark(out):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_short_form_of_the_gpu_benchmark_passes_without_ray(on_stand_in, tmp_path):
     code = on_stand_in(short_benchmark, tmp_path / "result.json")
     result = json.loads((tmp_path / "result.json").read_text())

@@ -88,6 +88,7 @@ def test_a_signalled_driver_leaves_nothing_running_and_its_run_continues(
 
 @pytest.mark.slow
 @pytest.mark.skipif(not has(PREEMPTION_NOTICES, metadata.version("ray")), reason="needs a Ray with preemption notices")
+@pytest.mark.long
 def test_a_preempted_node_causes_a_save_and_the_run_goes_on_without_it(toy_job, tmp_path):
     toy_job["train"] = {"exact": True}
     unbroken = raytrain_jobs.train(toy_job, "name=unbroken").run

@@ -55,6 +55,7 @@ def test_weak_trials_take_strong_weights_and_train_replays_the_best_schedule(job
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_population_ends_as_an_unbroken_one(job, tmp_path):
     (tmp_path / "job.yaml").write_text(dump_yaml(job))
     (hold := tmp_path / "hold-trial-002-9").touch()
