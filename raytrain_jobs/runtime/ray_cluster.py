@@ -16,11 +16,10 @@ from typing import Any
 
 import ray
 import torch
-from packaging.version import Version
 
 from raytrain_jobs.config.job import RunSection, local_cores
 from raytrain_jobs.errors import InputError, TransientError
-from raytrain_jobs.runtime import fork_server, ray_compat
+from raytrain_jobs.runtime import fork_server, ray_compat, ray_features
 from raytrain_jobs.runtime.placement import Cluster, Node
 from raytrain_jobs.runtime.process import GC_THRESHOLDS, environment, on_main_thread
 from raytrain_jobs.storage.scratch import scratch_folder
@@ -36,8 +35,6 @@ _LOOPBACK_ONLY = {
 }
 _NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}
 """They would lack the runtime environment, and so never be used."""
-_FIRST_WITH_FORKS = Version("2.61")
-"""With Ray 2.53 the forks never register, and the versions between are untested."""
 _PRELOADED = ("numpy.random", "torch._dynamo", "ray.data", "ray.train.torch", "tensorboardX")
 _PRELOADED_IF_IN_USE = ("ray.tune", "timm", "torchvision", "segmentation_models_pytorch", "scipy.ndimage")
 
@@ -84,7 +81,7 @@ def _connection(daemon_environment: dict[str, str], **options: Any) -> Iterator[
 @contextmanager
 def _forked_workers() -> Iterator[dict[str, str]]:
     """Yields the part of a runtime environment that has Ray's workers forked. That is untested beside a GPU."""
-    can_fork = sys.platform == "linux" and Version(ray.__version__) >= _FIRST_WITH_FORKS
+    can_fork = sys.platform == "linux" and ray_features.has(ray_features.FORKED_WORKERS, ray.__version__)
     if not can_fork or torch.cuda.is_available() or os.environ.get("RAYTRAIN_JOBS_FORK_WORKERS") == "0":
         yield {}
         return

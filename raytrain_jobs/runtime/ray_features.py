@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 ELASTIC_WORKERS = (2, 55)
 PREEMPTION_NOTICES = (2, 58)
+FORKED_WORKERS = (2, 61)
+"""With Ray 2.53 the forks never register, and the versions between are untested."""
 
 
 def has(feature: tuple[int, int], ray_version: str) -> bool:

@@ -36,7 +36,8 @@ from tests.support import (
 from tests.toy import happened, plan_faults
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-OF_THE_CLUSTER = {"_AutoscalingCoordinatorActor", "_StatsActor"}
+OF_THE_CLUSTER = {"_AutoscalingCoordinatorActor", "_StatsActor", "ActorLocationTracker", "PlacementGroupCleaner"}
+"""The last is detached and holds nothing. Ray leaves it if a run ends while it starts, and has no way to end it."""
 
 
 @pytest.mark.parametrize(
