@@ -1,4 +1,4 @@
-# docker build -f cluster/Dockerfile -t raytrain-jobs:0.6.0 .
+# docker build -f cluster/Dockerfile -t raytrain-jobs:0.7.0 .
 # PyTorch's wheels bring CUDA with them, so this one image serves heads and GPU workers.
 # It has Python 3.11, Ray 2.61.0, and torch 2.14.1 for CUDA 13, which needs NVIDIA's driver 580 and a T4 or newer.
 FROM python:3.11-slim

@@ -11,7 +11,7 @@ idle_timeout_minutes: 5
 provider: {type: aws, region: us-east-1, cache_stopped_nodes: false}
 auth: {ssh_user: ubuntu}
 docker:
-  image: raytrain-jobs:0.6.0
+  image: raytrain-jobs:0.7.0
   container_name: raytrain
   run_options: ["--ulimit nofile=65536:65536", "--env RAY_AUTH_MODE=token", "--env RAY_AUTH_TOKEN_PATH=/tmp/ray-token"]
 file_mounts: {/tmp/ray-token: ~/.ray/auth_token}

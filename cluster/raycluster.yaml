@@ -19,7 +19,7 @@ spec:
         restartPolicy: Never
         containers:
           - name: head
-            image: raytrain-jobs:0.6.0
+            image: raytrain-jobs:0.7.0
             resources:
               limits: {cpu: "2", memory: 8Gi}
   workerGroupSpecs:
@@ -41,7 +41,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: worker
-              image: raytrain-jobs:0.6.0
+              image: raytrain-jobs:0.7.0
               env:
                 - {name: RAYTRAIN_JOBS_CACHE, value: /cache}
                 # On SIGTERM the node drains for this long, and runs on it save. Keep it below the grace period.

@@ -23,7 +23,7 @@ spec:
           serviceAccountName: raytrain-jobs  # with access to the bucket
           containers:
             - name: head
-              image: raytrain-jobs:0.6.0
+              image: raytrain-jobs:0.7.0
               resources:
                 limits: {cpu: "2", memory: 8Gi}
     workerGroupSpecs:
@@ -40,7 +40,7 @@ spec:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
-                image: raytrain-jobs:0.6.0
+                image: raytrain-jobs:0.7.0
                 env:
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "105"}  # to save in, when the pod is evicted
                 resources:

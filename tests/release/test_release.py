@@ -18,7 +18,7 @@ def test_the_public_interface_is_all_there():
     now = interface.facts()
     released = (FIXTURES / "interface.txt").read_text().splitlines()
     assert len(released) > 1000
-    for later in ("0.2.0", "0.3.0", "0.4.0", "0.5.0"):  # each has what it added
+    for later in ("0.2.0", "0.3.0", "0.4.0", "0.5.0", "0.6.0"):  # each has what it added
         released += (FIXTURES.parent / f"release-{later}/interface.txt").read_text().splitlines()
     assert sorted(set(released) - set(now)) == []
 
