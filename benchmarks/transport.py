@@ -1,5 +1,6 @@
 """DM-Count's transport term, forward and backward: batch 8, crop 448."""
 
+import tracemalloc
 from collections.abc import Iterator
 
 import torch
@@ -25,12 +26,16 @@ def _gradient(term, count: int, device: torch.device) -> tuple[float, torch.Tens
 
 
 def _peak_bytes(count: int) -> int:
+    """The sum of two peaks: of torch's tensors, and of the arrays that numba and NumPy allocate."""
     with profile(profile_memory=True) as profiled:
         _gradient(_ours, count, torch.device("cpu"))
     events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(
-        torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0).max()
-    )
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    tracemalloc.start()
+    _gradient(_ours, count, torch.device("cpu"))
+    of_arrays = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return int(changes.cumsum(0).max()) + of_arrays
 
 
 def measure(setting: Setting) -> Iterator[Result]:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from raytrain_jobs.tasks.counting import losses as transport
+from raytrain_jobs.tasks.counting import transport
 from raytrain_jobs.tasks.counting.config import CountLossConfig, CountModelConfig
-from raytrain_jobs.tasks.counting.losses import density_loss, solve_transport
+from raytrain_jobs.tasks.counting.losses import density_loss
 from raytrain_jobs.tasks.counting.model import build_head
 from raytrain_jobs.tasks.counting.points import bin_of, block_counts
+from raytrain_jobs.tasks.counting.transport import solve_transport
 
 
 def reference(shared, name):
@@ -105,7 +106,7 @@ def test_the_batched_transport_equals_a_dense_one_on_an_oblong_map():
     torch.testing.assert_close(found.cost, (u[:, None] * kernel * v * costs).sum())
 
 
-@pytest.mark.parametrize(("reduction", "regularisation"), [(8, 10), (16, 10), (8, 3)])
+@pytest.mark.parametrize(("reduction", "regularisation"), [(8, 10), (16, 10), (8, 3), (4, 10), (4, 14)])
 def test_the_windowed_and_the_separable_kernel_agree(monkeypatch, reduction, regularisation):
     generator = torch.Generator().manual_seed(0)
     shares = torch.rand(3, 20, 31, generator=generator)
@@ -114,7 +115,7 @@ def test_the_windowed_and_the_separable_kernel_agree(monkeypatch, reduction, reg
     corners = torch.tensor([[0.0, 0], [0, 1], [1, 1]]) * size
     points = [torch.rand(200, 2, generator=generator) * size, torch.zeros(0, 2), corners]
     config = CountLossConfig(ot_regularisation=regularisation)
-    assert transport._kernel_type(shares, reduction, config) is transport._Windowed
+    assert transport._has_windows(shares, reduction, config)
     windowed = solve_transport(shares, points, reduction, config)
-    monkeypatch.setattr(transport, "_kernel_type", lambda *unused: transport._Separable)
+    monkeypatch.setattr(transport, "_HAS_NUMBA", False)
     torch.testing.assert_close(windowed, solve_transport(shares, points, reduction, config), rtol=1e-3, atol=1e-2)

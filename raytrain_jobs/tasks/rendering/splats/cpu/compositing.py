@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from raytrain_jobs.tasks.rendering.splats.cpu.compiling import compiled, inner
-from raytrain_jobs.tasks.rendering.splats.cpu.lanes import any_of, exp2, load, spread, store, total, where
+from raytrain_jobs.tasks.common.compiling import compiled, inner
+from raytrain_jobs.tasks.common.lanes import any_of, exp2, load, spread, store, total, where
 from raytrain_jobs.tasks.rendering.splats.cpu.projection import BLUE, DEPTH, GREEN, LOG_OPACITY, RED, XX, XY, YY, X, Y
 from raytrain_jobs.tasks.rendering.splats.gaussians import LEAST_ALPHA, LEAST_LIGHT, MOST_ALPHA
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raytrain_jobs.tasks.common.compiling import compiled, inner
+from raytrain_jobs.tasks.common.lanes import COUNT, clamp, exp, load, spread, sqrt, store, where
 from raytrain_jobs.tasks.rendering.splats import harmonics
-from raytrain_jobs.tasks.rendering.splats.cpu.compiling import compiled, inner
-from raytrain_jobs.tasks.rendering.splats.cpu.lanes import COUNT, clamp, exp, load, spread, sqrt, store, where
 from raytrain_jobs.tasks.rendering.splats.gaussians import LEAST_ALPHA, SH_0, Frustum
 
 Vector = tuple[Any, Any, Any]

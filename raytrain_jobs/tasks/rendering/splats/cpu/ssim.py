@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from raytrain_jobs.tasks.rendering.splats.cpu.compiling import compiled, inner
-from raytrain_jobs.tasks.rendering.splats.cpu.lanes import COUNT, load, spread, store, total, where
+from raytrain_jobs.tasks.common.compiling import compiled, inner
+from raytrain_jobs.tasks.common.lanes import COUNT, load, spread, store, total, where
 from raytrain_jobs.tasks.rendering.splats.ssim import MEAN_FLOOR, SIDE, VARIANCE_FLOOR, WINDOW
 
 _WINDOW, _LANE = WINDOW.astype(np.float32), np.arange(COUNT, dtype=np.float32)

@@ -3,16 +3,18 @@
 numba's threads are OpenMP's, as torch's are. A pool of our own would share its cores with those while they spin.
 """
 
+from functools import partial
 from typing import Any
 
 import numba
 import torch
-from numba import njit, prange
+from numba import prange
 
+from raytrain_jobs.tasks.common.compiling import compiled
 from raytrain_jobs.tasks.rendering.splats.cpu.compositing import blend, blend_backward
 from raytrain_jobs.tasks.rendering.splats.cpu.projection import project, project_backward
 
-_parallel = njit(cache=True, nogil=True, parallel=True)
+_parallel = partial(compiled, parallel=True)
 
 
 # One for each kernel, since numba caches no function that takes another.

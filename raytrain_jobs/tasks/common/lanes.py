@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from raytrain_jobs.tasks.rendering.splats.cpu.compiling import inner
+from raytrain_jobs.tasks.common.compiling import inner
 
 COUNT = 16
 _FLOATS, _INTEGERS, _BITS = (ir.VectorType(kind, COUNT) for kind in (ir.FloatType(), ir.IntType(32), ir.IntType(1)))
