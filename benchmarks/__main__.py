@@ -15,7 +15,7 @@ from benchmarks.measure import Setting
 from raytrain_jobs.config.job import local_cores
 from raytrain_jobs.engine.worker import describe_environment, local_device
 
-SUITES = ("transport", "loops", "workers", "starting", "on_ray", "rendering", "memory", "prediction")
+SUITES = ("transport", "loops", "workers", "starting", "on_ray", "rendering", "memory", "prediction", "recipes")
 ON_REQUEST = ("compile", "scaling", "scan", "streaming", "uploads")
 
 
@@ -26,10 +26,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="whole runs, or five turns each")
     parser.add_argument("--camvid", type=Path, help="CamVid's folder; by default generated data of its size")
     parser.add_argument("--lego", type=Path, help="a Blender scene; by default a generated one")
+    parser.add_argument("--shanghaitech", type=Path, help="its part_B, for the recipes")
     arguments, device, results = parser.parse_args(), local_device("auto"), []
     torch.set_num_threads(local_cores())
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
-        setting = Setting(Path(folder), device, arguments.repeats, arguments.camvid, arguments.lego)
+        setting = Setting(
+            Path(folder), device, arguments.repeats, arguments.camvid, arguments.lego, arguments.shanghaitech
+        )
         for suite in arguments.only:
             for result in import_module(f"benchmarks.{suite}").measure(setting):
                 print(result, flush=True)

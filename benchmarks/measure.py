@@ -24,6 +24,7 @@ class Setting:
     repeats: int
     camvid: Path | None
     lego: Path | None
+    shanghaitech: Path | None = None
 
 
 @dataclass(frozen=True)
