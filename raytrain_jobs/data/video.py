@@ -8,6 +8,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 
+from raytrain_jobs.data.images import MOST_PIXELS
 from raytrain_jobs.errors import InputError, explained
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,8 @@ def decoded(video: Path) -> Iterator[tuple[av.VideoFrame, av.VideoStream]]:
         av.open(content, options={"protocol_whitelist": "none"}, metadata_errors="replace") as file,
     ):
         stream = file.streams.video[0]
+        if stream.width * stream.height > MOST_PIXELS:
+            raise InputError(f"The frames of {video} have more than {MOST_PIXELS:,} pixels; export it smaller.")
         stream.thread_type = "SLICE"  # threads that take a frame each can lose a decoding error
         for packet in file.demux(stream):
             try:

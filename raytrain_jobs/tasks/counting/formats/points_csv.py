@@ -1,9 +1,9 @@
 """A CSV with a row a head, for all images or for each split."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from raytrain_jobs.data.label_files import starts_with
 from raytrain_jobs.data.listing import SPLIT_OF_WORD, ImageFinder, label_files, name_below, split_in_path, split_named
 from raytrain_jobs.data.registry import LATER, data_format
 from raytrain_jobs.data.validation import assume, fault, warn
@@ -12,6 +12,8 @@ from raytrain_jobs.tasks.counting.config import CountDataConfig
 from raytrain_jobs.tasks.counting.coordinates import KEYS, Marks, points_from_marks
 from raytrain_jobs.tasks.counting.points import PointLayout
 from raytrain_jobs.tasks.counting.tables import Table, find_table
+
+_HEADER = rb"(?i)\A(?=.*(image|img|file|name))(?=.*\b(x|x_?min)\b)"
 
 
 @data_format("csv", tasks=["counting"], looks_like="a CSV with the columns image, x and y", keys=KEYS, order=90)
@@ -53,8 +55,11 @@ def _refuse(path: Path) -> NoReturn:
 def _tables(paths: list[Path]) -> dict[Path, Table]:
     tables: dict[Path, Table] = {}
     for path in paths:
-        with suppress(InputError):  # a stray file that is not even text
+        try:
             tables |= {path: table} if (table := find_table(path)) else {}
+        except InputError:  # a stray file need not be text, or small
+            if starts_with(path, _HEADER):
+                raise
     return tables
 
 
