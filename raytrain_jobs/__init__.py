@@ -11,7 +11,9 @@ from raytrain_jobs.version import __version__
 
 if TYPE_CHECKING:
     from raytrain_jobs.commands.cross_validation import cross_validate
+    from raytrain_jobs.commands.demo import demo
     from raytrain_jobs.commands.doctor import doctor
+    from raytrain_jobs.commands.drill import drill
     from raytrain_jobs.commands.predicting import predict
     from raytrain_jobs.commands.preparing import check, init
     from raytrain_jobs.commands.runs import report, runs
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.submit import submit
     from raytrain_jobs.commands.submitted import fetch, logs, status, stop
     from raytrain_jobs.commands.trained_models import export, load
-    from raytrain_jobs.commands.training import demo, drill, train
+    from raytrain_jobs.commands.training import train
     from raytrain_jobs.commands.tune import tune
     from raytrain_jobs.commands.view import view
 
@@ -29,7 +31,9 @@ __all__ += ["cross_validate", "doctor", "fetch", "logs", "status", "stop", "view
 
 _MODULES = {
     "preparing": ("init", "check"),
-    "training": ("train", "demo", "drill"),
+    "training": ("train",),
+    "demo": ("demo",),
+    "drill": ("drill",),
     "scoring": ("eval",),
     "predicting": ("predict",),
     "trained_models": ("export", "load"),

@@ -19,7 +19,9 @@ from raytrain_jobs.errors import RunStopped, name_some
 
 if TYPE_CHECKING:
     from raytrain_jobs.commands.cross_validation import CrossValidationResult
+    from raytrain_jobs.commands.demo import DemoResult
     from raytrain_jobs.commands.doctor import DoctorResult
+    from raytrain_jobs.commands.drill import DrillResult
     from raytrain_jobs.commands.predicting import PredictResult
     from raytrain_jobs.commands.preparing import CheckResult, InitResult
     from raytrain_jobs.commands.runs import ReportResult, RunsResult
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from raytrain_jobs.commands.submit import SubmitResult
     from raytrain_jobs.commands.submitted import FetchResult, LogsResult, StatusResult
     from raytrain_jobs.commands.trained_models import ExportResult
-    from raytrain_jobs.commands.training import DemoResult, DrillResult, TrainResult
+    from raytrain_jobs.commands.training import TrainResult
     from raytrain_jobs.commands.tune import TuneResult
     from raytrain_jobs.commands.view import ViewResult
 

@@ -9,7 +9,7 @@ import numpy as np
 from raytrain_jobs.commands.guard import command
 from raytrain_jobs.commands.training import train
 from raytrain_jobs.config.image_job import ImageJob
-from raytrain_jobs.config.loading import JobSource, read_job
+from raytrain_jobs.config.loading import JobSource, dotted_keys, read_job
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.console.progress import progress_console
 from raytrain_jobs.errors import InputError
@@ -44,7 +44,7 @@ def cross_validate(
         take_over: On object storage, take the runs from a driver that is still alive.
     """
     values = read_job(job, overrides)
-    if not issubclass(find_task(values).job_type, ImageJob):
+    if "data.fold" not in dotted_keys(find_task(values).job_type):
         raise InputError(f"task is {values['task']}, which has no data.fold; use train.")
     if (fold := flatten(values).get("data.fold")) is not None:
         raise InputError(f"data.fold is {fold}, but every fold is trained here; remove it, or use train.")

@@ -109,8 +109,8 @@ def _from_outside(
         (staging / JOB_FILE).write_text(dump_yaml(values), "utf-8")
         given = overrides if job is None else (JOB_FILE,)
         entrypoint = shlex.join(["python", "-m", "raytrain_jobs", "doctor", *given, "--json"])
-        with jobs.errand("doctor", entrypoint, additions | {"working_dir": str(staging)}) as errand:
-            ending, lines = jobs.wait(errand), jobs.log(errand).splitlines()
+        with jobs.helper_job("doctor", entrypoint, additions | {"working_dir": str(staging)}) as helper:
+            ending, lines = jobs.wait(helper), jobs.log(helper).splitlines()
     for answer in (json.loads(line) for line in lines if line.startswith('{"healthy"')):
         return DoctorResult(**answer | {"checks": [Check(**check) for check in answer["checks"]]})
     raise RunError(f"The checks failed on the cluster: {cause_of_failure(ending)}")

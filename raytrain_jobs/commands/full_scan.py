@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from rich.console import Console
 
-from raytrain_jobs.config.job import Job
+from raytrain_jobs.config.job import Job, RunSection
 from raytrain_jobs.console.progress import counted
 from raytrain_jobs.data.stored_scans import Scans, StoredScans
 from raytrain_jobs.engine.task import Streams, TaskData, TaskParts
@@ -21,9 +21,14 @@ def reading_all(task: TaskParts, console: Console, earlier: TaskParts | None = N
     scans.loads_all, data, settings = True, task.data.in_full(), task.job.run
     if earlier and (found := cast(Streams, earlier.data).stored_scans):
         scans.add(found.take_new())
-    elif (settings.address or os.environ.get("RAY_ADDRESS")) and (parts := data.scan_parts()):
+    elif _joins_a_cluster(settings) and (parts := data.scan_parts()):
         _scan_on_cluster(task.job, parts, scans, console)
     return replace(task, data=cast(TaskData, data), training=type(task.training)(task.job, data))
+
+
+def _joins_a_cluster(settings: RunSection) -> bool:
+    """A URL in RAY_ADDRESS is there for `submit`."""
+    return bool(settings.address) or "://" not in (os.environ.get("RAY_ADDRESS") or "://")
 
 
 def _scan_on_cluster(job: Job, parts: list[Any], scans: StoredScans, console: Console) -> None:

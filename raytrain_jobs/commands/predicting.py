@@ -14,9 +14,9 @@ from raytrain_jobs.commands.trained_models import WORKER_KEYS, StoredModel, infe
 from raytrain_jobs.config.own_code import import_own, references
 from raytrain_jobs.console.progress import counted, progress_console, quietly
 from raytrain_jobs.data.paths import Access, data_path
+from raytrain_jobs.data.rasters import GEO_EXTRA, has_rasterio
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.inference.batch_prediction import BatchPrediction, is_video
-from raytrain_jobs.inference.georeference import GEO_EXTRA, has_rasterio
 from raytrain_jobs.inference.outputs import OutputFolder, Predicted
 from raytrain_jobs.inference.pipeline import Pipeline
 from raytrain_jobs.inference.predictor import Entry, ImagePredictor, Predictor, PredictRequest, Wanted

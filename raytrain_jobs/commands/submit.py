@@ -31,6 +31,7 @@ from raytrain_jobs.runtime.placement import Node, Placement
 from raytrain_jobs.runtime.ray_features import require_features
 from raytrain_jobs.runtime.requirements import Installed, Needs, install_command
 from raytrain_jobs.storage.folder import unique_stamp
+from raytrain_jobs.storage.trackers.forwarding import TRACKER_DESTINATIONS
 from raytrain_jobs.tasks import build_task
 
 if TYPE_CHECKING:
@@ -45,10 +46,6 @@ _SECRET_NAME = re.compile(
     r"|^env_vars\..*(_key|_pass|_pwd|_pat|connection_string)$"
 )
 _CREDENTIALS_FILE = "GOOGLE_APPLICATION_CREDENTIALS"  # a path, not a secret
-_TRACKER_PLACES = {
-    "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),
-    "wandb": ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE", "WANDB_BASE_URL"),
-}
 
 
 @dataclass(frozen=True)
@@ -143,8 +140,8 @@ def require_installed(jobs: "Jobs", job: Job, needs: Needs, additions: dict[str,
     log.info("Checking what the cluster's nodes have installed.")
     question = {node_survey.QUESTION: json.dumps({"distributions": needs.distributions, "modules": needs.modules})}
     environment = additions | {"env_vars": (additions.get("env_vars") or {}) | question}
-    with jobs.errand("check", shlex.join(["python", "-c", inspect.getsource(node_survey)]), environment) as errand:
-        ending, lines = jobs.wait(errand), jobs.log(errand).splitlines()
+    with jobs.helper_job("check", shlex.join(["python", "-c", inspect.getsource(node_survey)]), environment) as helper:
+        ending, lines = jobs.wait(helper), jobs.log(helper).splitlines()
     nodes = [json.loads(line.removeprefix(node_survey.MARK)) for line in lines if line.startswith(node_survey.MARK)]
     if not nodes:
         fix = "correct --runtime-env" if additions else "its nodes need a `python` that has Ray"
@@ -195,7 +192,7 @@ def _run_location(job: Job) -> str:
 
 def tracker_variables(trackers: Sequence[str]) -> dict[str, str]:
     """Where this shell says that the job's trackers are."""
-    names = (name for tracker in trackers for name in _TRACKER_PLACES.get(tracker, ()))
+    names = (name for tracker in trackers for name in TRACKER_DESTINATIONS.get(tracker, ()))
     variables = {name: os.environ[name] for name in names if name in os.environ}
     refuse_secrets(variables, "your environment")
     return variables

@@ -232,16 +232,16 @@ def _copy_through_cluster(
     reader = transfer.LogReader(destination.add)
     with (
         working_directory(code_files({})) as staging,
-        jobs.errand("fetch", f"python -m {transfer.__name__}", kept | {"working_dir": str(staging)}) as errand,
+        jobs.helper_job("fetch", f"python -m {transfer.__name__}", kept | {"working_dir": str(staging)}) as helper,
     ):
 
         def read(text: str) -> None:
             was_complete = reader.is_complete
             reader.read(text)
             if reader.is_complete and not was_complete:
-                jobs.stop(errand)
+                jobs.stop(helper)
 
-        ending = jobs.follow(errand, read)
+        ending = jobs.follow(helper, read)
     if not reader.is_complete:
         raise RunError(f"The cluster could not send {source}: {cause_of_failure(ending)}")
 

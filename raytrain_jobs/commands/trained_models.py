@@ -34,7 +34,7 @@ from raytrain_jobs.tasks import build_predictor, build_task
 log = logging.getLogger(__name__)
 
 _ALWAYS_ALLOWED = ("run.gpu", "run.cpus", "run.code", "run.disk_cache_mb")
-WORKER_KEYS = tuple(f"run.{key}" for key in ("address", "queue_timeout", *PLACEMENT_KEYS))
+WORKER_KEYS = tuple(f"run.{key}" for key in ("address", "queue_timeout", "retries", *PLACEMENT_KEYS))
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,11 @@ def open_model(
     stored: dict[str, Any] = weights.job | {"run": {}, "tune": {}}
     for key in ("data.root", "run.code"):
         set_value(stored, key, latest.get(key) or flatten(weights.job).get(key, []))
-    # But a task's samples may not bear more loader processes than it has trained with.
-    set_value(stored, "run.loader_processes", (latest or flatten(weights.job)).get("run.loader_processes", "auto"))
+    # But a task's samples may not bear more loader processes than it has trained with, and the storage has its scans.
+    trained = latest or flatten(weights.job)
+    set_value(stored, "run.loader_processes", trained.get("run.loader_processes", "auto"))
+    if trained.get("data.stream") and trained.get("run.storage"):
+        set_value(stored, "run.storage", trained["run.storage"])
     if not weights.is_intact:
         log.warning("The weights in %s have been edited or damaged since the run wrote them.", run.location)
     values = read_job(stored, overrides)
@@ -133,7 +136,7 @@ def inferring(task: TaskParts) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            raise explain_fault(error, task.job) from error
+            raise explain_fault(error, task.job, is_training=False) from error
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ import io
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +28,23 @@ _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]  # the last fits any bytes, so
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it warns of every empty file
 
 
-def read_bytes(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> bytes:
+@contextmanager
+def reading_file(path: Path) -> Iterator[None]:
     try:
+        yield
+    except ConnectionError:  # the store is down, and the file may be fine
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path} ({error.strerror or error}); check the path.") from error
+
+
+def read_bytes(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> bytes:
+    with reading_file(path):
         if (size := path.stat().st_size) > most_bytes:
             raise InputError(
                 f"{path} has {size:,} bytes, and such a file may have {most_bytes:,}; split or shorten it."
             )
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror or error}); check the path.") from error
 
 
 def read_json(path: Path) -> Any:

@@ -190,9 +190,9 @@ def _scaling(config: ImageDataSection, sources: list[Source], dtype: str) -> lis
         there = (band[~np.isnan(band)] for band in values)
         return [np.quantile(band, np.linspace(0, 1, 201)).tolist() if band.size else [] for band in there]
 
-    spread, scope = sources[:: -(-len(sources) // _IMAGES_MEASURED)], (config.root, config.channels, config.nodata)
+    some, scope = sources[:: -(-len(sources) // _IMAGES_MEASURED)], (config.root, config.channels, config.nodata)
     measured = scan(
-        "Measuring bands", (*scope, config.pages), spread, quantiles, lambda one: [one[0]], lambda one: one[1]
+        "Measuring bands", (*scope, config.pages), some, quantiles, lambda one: [one[0]], lambda one: one[1]
     )
     bands = [np.concatenate(of_band) for of_band in zip(*filter(None, measured), strict=True)]
     if not bands or not all(band.size for band in bands):

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from raytrain_jobs.config.text_files import read_text
+from raytrain_jobs.config.text_files import read_text, reading_file
 from raytrain_jobs.data.listing import (
     SPLIT_OF_WORD,
     SPLIT_SPELLINGS,
@@ -20,7 +20,7 @@ from raytrain_jobs.data.listing import (
     split_named,
 )
 from raytrain_jobs.data.validation import assume, warn
-from raytrain_jobs.errors import InputError, explained, name_some
+from raytrain_jobs.errors import InputError, name_some
 
 _MOST_SAMPLED = 40
 _BOTH = "trainval"
@@ -28,7 +28,7 @@ _BOTH = "trainval"
 
 def starts_with(path: Path, pattern: bytes) -> bool:
     """Whether the first 64 KiB hold this regex. Files of other formats are neither parsed nor refused."""
-    with explained(OSError, f"Cannot read {path}", "check the file"), path.open("rb") as file:
+    with reading_file(path), path.open("rb") as file:
         return bool(re.search(pattern, file.read(2**16).replace(b"\0", b"")))
 
 

@@ -96,9 +96,9 @@ class _Store:
         self._filesystem = open_bucket(uri)
         with explained((OSError, ValueError), f"Cannot list {uri}", "check the URI and your credentials"):
             top = self._filesystem.get_file_info(self.root)
+            self._filesystem = with_retries(self._filesystem, retry_seconds)  # it has answered, so it is not misspelt
             below = fs.FileSelector(self.root, allow_not_found=True, recursive=True)
             entries = [top] if top.is_file else self._filesystem.get_file_info(below)
-        self._filesystem = with_retries(self._filesystem, retry_seconds)
         self._owner, self._reopen = os.getpid(), partial(open_bucket, uri, retry_seconds)
         self.files = {entry.path: (entry.size, entry.mtime_ns or 0) for entry in entries if entry.is_file}
         self.folders: dict[str, set[str]] = defaultdict(set)

@@ -14,6 +14,7 @@ from raytrain_jobs.config.job import local_cores
 from raytrain_jobs.config.text_files import read_bytes
 from raytrain_jobs.data.cache import cache_entry, digest_of, fill_once
 from raytrain_jobs.data.images import Header, read_bands, read_header
+from raytrain_jobs.data.parts import Part
 from raytrain_jobs.data.paths import access_of
 from raytrain_jobs.data.validation import fault, warn
 from raytrain_jobs.errors import InputError
@@ -116,6 +117,8 @@ def _stamp(files: Sequence[Path], page: int | None) -> str:
     parts: list[object] = [page]
     for file in files:
         parts.append(str(file))
+        if isinstance(file, Part) and file.piece:  # it tells which column of a shard this is
+            parts.append(file.piece.identity)
         with suppress(OSError):  # measuring says what is wrong
             status = file.stat()
             parts += [status.st_size, status.st_mtime_ns, getattr(status, "st_ctime_ns", 0)]

@@ -4,10 +4,11 @@ import json
 import logging
 from collections import defaultdict
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.run_files import SCANS
+from raytrain_jobs.run_files import SCANS, TRIALS
 from raytrain_jobs.storage.folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -24,11 +25,17 @@ class StoredScans:
         self.loads_all = False
         """Otherwise a scan of a few files reads them again, and not the stored values of perhaps millions."""
 
+    @cached_property
+    def _folder(self) -> RunFolder:
+        """A trial is stored inside its search, and shares the scans of the storage around that."""
+        search, name = (folder := RunFolder.at(self._storage)).split()
+        return search.split()[0] if name == TRIALS and search.is_search else folder
+
     def known(self, name: str, is_worth_loading: bool) -> dict[str, Any]:
         if name not in self._loaded and (is_worth_loading or self.loads_all):
             self._loaded[name] = {}
             with suppress(OSError, InputError):  # it only costs time
-                self._loaded[name] = RunFolder.at(self._storage).read_json(f"{SCANS}/{name}.json", dict[str, Any])
+                self._loaded[name] = self._folder.read_json(f"{SCANS}/{name}.json", dict[str, Any])
         return self._loaded.get(name, {}) | self.new.get(name, {})
 
     def add(self, found: Scans) -> None:
@@ -40,12 +47,14 @@ class StoredScans:
         return dict(taken)
 
     def save(self) -> None:
+        for name in self.new.keys() - self._loaded.keys():  # what only the cluster's workers have scanned
+            self.known(name, is_worth_loading=False)
         for name in self._loaded.keys() & self.new.keys():
             if self.new[name].keys() <= self._loaded[name].keys():
                 continue
             self._loaded[name] |= self.new[name]
             try:
-                RunFolder.at(self._storage).write(f"{SCANS}/{name}.json", json.dumps(self._loaded[name]).encode())
+                self._folder.write(f"{SCANS}/{name}.json", json.dumps(self._loaded[name]).encode())
             except OSError as error:
                 log.warning("The scan cannot be stored in run.storage (%s), so each machine repeats it.", error)
                 return

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -23,12 +23,16 @@ _BEYOND_PILLOW = ("JPEG2000", "JPEGXL", "JPEGXR", "LERC", "PNG", "WEBP", "ZSTD",
 
 
 def is_tiff(path: Path) -> bool:
-    """By its name and its first bytes, since a renamed PNG is still a PNG."""
-    if path.suffix.lower() not in (".tif", ".tiff"):
+    """By its name and its first bytes, since a renamed PNG is still a PNG. A Parquet cell has no extension."""
+    if path.suffix.lower() not in (".tif", ".tiff", ""):
         return False
-    with suppress(OSError), path.open("rb") as file:  # its reader says what is wrong
-        return file.read(2) in (b"II", b"MM")
-    return False
+    try:
+        with path.open("rb") as file:
+            return file.read(2) in (b"II", b"MM")
+    except ConnectionError:
+        raise
+    except OSError:  # its reader says what is wrong
+        return False
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class TiffInfo:
     orientation: int
     is_picture: bool
     """Whether it is an 8-bit picture, whose palette or inks Pillow knows."""
+    inverted_from: int | None
+    """The highest value of a picture in which 0 is white. Pillow gives that minus the stored value."""
     is_georeferenced: bool
     software: str
 
@@ -84,6 +90,9 @@ def _info(path: Path, *version: int) -> TiffInfo:
             nodata=float(str(nodata).replace(",", ".")) if nodata else None,
             orientation=int(first.tags.valueof(_ORIENTATION, 1)),
             is_picture=is_picture,
+            inverted_from=2**first.bitspersample - 1
+            if is_picture and first.photometric == PHOTOMETRIC.MINISWHITE
+            else None,
             is_georeferenced=any(tag in first.tags for tag in _GEOTIFF_TAGS),
             software=str(first.software),
         )

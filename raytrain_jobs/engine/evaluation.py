@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from raytrain_jobs.engine.kernels import tf32
 from raytrain_jobs.engine.loading import load_ahead, loader_processes, loading_threads
 from raytrain_jobs.engine.own_metrics import OwnMetrics, own_metrics
-from raytrain_jobs.engine.prefetch import fetching_ahead
+from raytrain_jobs.engine.prefetch import prefetching
 from raytrain_jobs.engine.sampling import HostGenerators, Purpose, seed_generators, share
 from raytrain_jobs.engine.task import (
     Batch,
@@ -87,7 +87,7 @@ def load_groups(
     indices, load = [index for group in groups for index in group], partial(_load_sample, task, samples)
     processes = min(loader_processes(task.job, device, cpus), len(indices) // 2)
     with (
-        fetching_ahead(samples, ([index] for index in indices), _SHARERS_OF_CACHE) as count_sample,
+        prefetching(samples, ([index] for index in indices), _SHARERS_OF_CACHE) as count_sample,
         closing(load_ahead(load, indices, processes, device)) as loaded,
     ):
 

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from raytrain_jobs.config.job import Job
-from raytrain_jobs.engine.prefetch import fetching_ahead
+from raytrain_jobs.engine.prefetch import prefetching
 from raytrain_jobs.engine.sampling import Plan, Purpose, seed_generators, share
 from raytrain_jobs.engine.task import Batch, DeviceSamples, Samples, TaskParts
 from raytrain_jobs.engine.transfers import copied_ahead, to_device
@@ -73,7 +73,7 @@ class TrainingLoader:
         coming = (self._plan.indices(step, number) for step in steps for number in mine)
         load = partial(load_micro_batch, self._task, self._plan, samples)
         with (
-            fetching_ahead(samples, coming, self._workers_here) as count_batch,
+            prefetching(samples, coming, self._workers_here) as count_batch,
             closing(load_ahead(load, positions, self.processes, worker.device)) as batches,
         ):
             for batch in batches:

@@ -25,13 +25,13 @@ SHARE_OF_CACHE = 0.4
 
 
 @contextmanager
-def fetching_ahead(samples: Samples, batches: Iterable[Sequence[int]], sharers: int) -> Iterator[Callable[[], None]]:
-    """Call what it gives for each of these batches that has been loaded. `sharers` workers use this node's cache."""
+def prefetching(samples: Samples, batches: Iterable[Sequence[int]], local_workers: int) -> Iterator[Callable[[], None]]:
+    """Call what it gives for each of these batches that has been loaded. `local_workers` share one cache."""
     if samples.files is None or multiprocessing.current_process().daemon:  # which may start no process
         yield lambda: None
         return
     loaded = memoryview(mmap.mmap(-1, 8)).cast("q")
-    fetcher = _Fetcher(samples, loaded, sharers)
+    fetcher = _Fetcher(samples, loaded, local_workers)
     process = multiprocessing.get_context("fork").Process(target=fetcher.run, args=(batches,), daemon=True)
 
     def count() -> None:
@@ -42,17 +42,19 @@ def fetching_ahead(samples: Samples, batches: Iterable[Sequence[int]], sharers: 
         yield count
     finally:
         with ExitStack() as stack:
-            with suppress(OSError):
-                stack.enter_context(pause_in_writing())  # so that it leaves no half of a file
-            process.kill()
-            process.join()
+            try:
+                with suppress(OSError):
+                    stack.enter_context(pause_in_writing())  # so that it leaves no half of a file
+            finally:  # also after a Ctrl-C, since it ignores the SIGTERM that it would get at exit
+                process.kill()
+                process.join()
 
 
 class _Fetcher:
     """It reports nothing: whatever fails here fails again for the loader, which says so."""
 
-    def __init__(self, samples: Samples, loaded: memoryview, sharers: int) -> None:
-        self._samples, self._loaded, self._sharers, self._parent = samples, loaded, sharers, os.getpid()
+    def __init__(self, samples: Samples, loaded: memoryview, local_workers: int) -> None:
+        self._samples, self._loaded, self._local_workers, self._parent = samples, loaded, local_workers, os.getpid()
         self._ahead: OrderedDict[Piece, int] = OrderedDict()
         """With the last batch so far that needs it."""
         self._bytes_ahead = 0
@@ -74,7 +76,7 @@ class _Fetcher:
                 self._wait()
             for piece in self._pieces(indices) if number >= self._loaded[0] else ():
                 if budget is None:
-                    budget = SHARE_OF_CACHE * piece.room / self._sharers
+                    budget = SHARE_OF_CACHE * piece.room / self._local_workers
                 if piece not in self._ahead:
                     if piece.size > budget:
                         continue

@@ -164,4 +164,8 @@ def _files_to_predict(source: Path, out: Path) -> dict[str, str]:
         raise InputError(f"{source} holds no images; give an image, one video, or a folder of PNG or JPEG files.")
     uses = Counter(stem_below(path, source).casefold() for path in paths)
     below = {path.relative_to(source).as_posix(): stem_below(path, source) for path in paths}
-    return {name if uses[stem.casefold()] > 1 else stem: name for name, stem in below.items()}
+    outputs = dict[str, str]()
+    for name, stem in below.items():
+        if (other := outputs.setdefault(name if uses[stem.casefold()] > 1 else stem, name)) != name:
+            raise InputError(f"{other} and {name} in {source} would have the same output file; rename one.")
+    return outputs

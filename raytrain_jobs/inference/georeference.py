@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,15 @@ import numpy as np
 
 from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.data.bands import missing_pixels
+from raytrain_jobs.data.rasters import GEO_EXTRA, has_rasterio
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.errors import InputError, explained
 from raytrain_jobs.inference.outputs import signature
 
 LONGITUDE_LATITUDE = "EPSG:4326"
-GEO_EXTRA = "install this package's [geo] extra"
 _EQUAL_AREA = "EPSG:6933"
 ONE_AT_A_TIME = threading.Lock()
 """For `rasterio.features`, which changes the warning filters in a way that is not safe in threads."""
-
-
-def has_rasterio() -> bool:
-    return find_spec("rasterio") is not None
 
 
 def side_files(path: Path) -> list[Path]:

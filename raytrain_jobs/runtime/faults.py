@@ -71,19 +71,21 @@ def describe(error: Exception) -> str:
     return " ".join([said, *getattr(error, "__notes__", [])])
 
 
-def memory_advice(job: Job) -> str:
+def memory_advice(job: Job, is_training: bool = True) -> str:
     sizes = [key for key in job.inference_keys if key in ("model.window", "model.chunk")]
+    if not is_training:
+        return f"add a lower {sizes[0]} to the command" if sizes else "use smaller inputs, or a machine with more"
     in_validation = f", or {sizes[0]} if it happened in validation" if sizes else ""
     advice = f"lower train.micro_batch_size (now {job.micro_batch_size}){in_validation}"
     return f"{advice}. A run that already has a checkpoint then needs --fresh"
 
 
-def explain_fault(error: Exception, job: Job) -> InputError | RunError:
+def explain_fault(error: Exception, job: Job, is_training: bool = True) -> InputError | RunError:
     """The error to show for an exception in the loop."""
     if isinstance(error, InputError | RunError):
         return error
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return RunError(f"Out of memory; {memory_advice(job)}.")
+        return RunError(f"Out of memory; {memory_advice(job, is_training)}.")
     if isinstance(error, OSError) and error.errno in _DISK_FULL:
         return TransientError(
             f"The disk is full ({error}). The previous checkpoint is whole: free some space in run.storage "

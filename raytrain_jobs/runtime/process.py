@@ -1,35 +1,18 @@
-"""This process's signals, threads, environment and garbage collection."""
+"""This process's signals, environment and garbage collection."""
 
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import TypeVar
 
-T = TypeVar("T")
 GC_THRESHOLDS = (700, 10, 1000)
 """For our own processes. Full collections find nothing while torch and Ray load, and take a quarter of that time."""
 
 
 def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def in_background(call: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, which unlike an executor's does not keep the process from ending."""
-    future: Future[T] = Future()
-
-    def fulfil() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=fulfil, daemon=True).start()
-    return future
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from raytrain_jobs.storage.scratch import scratch_folder
 @dataclass
 class _Config(TorchConfig):
     mailbox: ActorHandle | None = None
-    meeting_folder: str | None = None
+    rendezvous_folder: str | None = None
 
     def tell(self, news: Workers) -> None:
         if self.mailbox is not None:
@@ -47,11 +47,11 @@ class _Backend(Backend):
     def on_start(self, worker_group: Any, backend_config: _Config) -> None:
         backend_config.tell(Workers.STARTED)
         worker_group.execute(_die_at_sigterm)
-        if backend_config.meeting_folder is None:
+        if backend_config.rendezvous_folder is None:
             self._rays.on_start(worker_group, backend_config)
         else:
-            file = Path(backend_config.meeting_folder, unique_stamp())
-            worker_group.execute(_meet_through_file, file, backend_config.backend, backend_config.timeout_s)
+            file = Path(backend_config.rendezvous_folder, unique_stamp())
+            worker_group.execute(_rendezvous_by_file, file, backend_config.backend, backend_config.timeout_s)
 
     def on_training_start(self, worker_group: Any, backend_config: _Config) -> None:
         self._rays.on_training_start(worker_group, backend_config)
@@ -67,7 +67,7 @@ def _die_at_sigterm() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _meet_through_file(file: Path, backend: str, timeout_seconds: int) -> None:
+def _rendezvous_by_file(file: Path, backend: str, timeout_seconds: int) -> None:
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     places = {"RANK": rank, "WORLD_SIZE": size, "NODE_RANK": context.get_node_rank()}
@@ -84,7 +84,7 @@ def torch_config(
     """On loopback, workers meet through a file: torch's TCP store listens everywhere, and looks clients up in DNS."""
     with scratch_folder() as directory:
         folder = str(directory) if ray.util.get_node_ip_address() in ("127.0.0.1", "::1") else None
-        yield _Config(backend=backend, timeout_s=timeout_seconds, mailbox=mailbox, meeting_folder=folder)
+        yield _Config(backend=backend, timeout_s=timeout_seconds, mailbox=mailbox, rendezvous_folder=folder)
 
 
 class FailureNews(ray.train.UserCallback):

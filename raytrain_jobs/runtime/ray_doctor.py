@@ -28,7 +28,7 @@ from raytrain_jobs.storage.scratch import scratch_folder
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _NODE_SECONDS = 180
-_MEETING_SECONDS = 60
+_RENDEZVOUS_SECONDS = 60
 _MESSAGE_MIB = 32
 _SLOW_MIB_A_SECOND = 50  # less than gigabit Ethernet gives
 _SEES_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
@@ -83,9 +83,9 @@ class _Rank:
         with socket.create_server((host := ray.util.get_node_ip_address(), 0)) as server:
             return f"tcp://{host}:{server.getsockname()[1]}"
 
-    def all_reduce(self, backend: str, meeting: str, rank: int, size: int) -> tuple[float, bool]:
+    def all_reduce(self, backend: str, rendezvous: str, rank: int, size: int) -> tuple[float, bool]:
         """Its median seconds, and whether each sum was right."""
-        dist.init_process_group(backend, meeting, timedelta(seconds=_MEETING_SECONDS), size, rank)
+        dist.init_process_group(backend, rendezvous, timedelta(seconds=_RENDEZVOUS_SECONDS), size, rank)
         times, is_right = [], True
         for _ in range(6):
             values = torch.full((_MESSAGE_MIB * 2**18,), rank + 1.0, device=self._device)
@@ -115,10 +115,10 @@ class Workers:
         with scratch_folder() as folder:
             try:
                 is_loopback = ray.util.get_node_ip_address() in ("127.0.0.1", "::1")  # as in training
-                meeting = (
+                rendezvous = (
                     Path(folder, "store").as_uri() if is_loopback else ray.get(self._ranks[0].free_address.remote())
                 )
-                calls = [one.all_reduce.remote(backend, meeting, rank, size) for rank, one in enumerate(self._ranks)]
+                calls = [one.all_reduce.remote(backend, rendezvous, rank, size) for rank, one in enumerate(self._ranks)]
                 times, sums = zip(*ray.get(calls, timeout=_NODE_SECONDS), strict=True)
             except ray.exceptions.RayError as error:
                 return Check("all-reduce", "failure", f"it fails {between}: {_cause(error)}", _NETWORK_FIX)

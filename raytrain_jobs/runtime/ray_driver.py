@@ -16,6 +16,7 @@ from ray.train.torch import TorchTrainer
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.config.section import seconds
+from raytrain_jobs.engine.background import in_background
 from raytrain_jobs.engine.callbacks import Callback
 from raytrain_jobs.errors import RunError, TransientError
 from raytrain_jobs.events import Event, Notice, Started, Waiting
@@ -23,7 +24,7 @@ from raytrain_jobs.run_files import CHECKPOINTS
 from raytrain_jobs.runtime import ray_compat
 from raytrain_jobs.runtime.faults import memory_advice
 from raytrain_jobs.runtime.placement import Placement, place
-from raytrain_jobs.runtime.process import environment, in_background, stop_on_signals
+from raytrain_jobs.runtime.process import environment, stop_on_signals
 from raytrain_jobs.runtime.ray_backend import FailureNews, torch_config
 from raytrain_jobs.runtime.ray_cluster import ray_errors_explained, ray_for
 from raytrain_jobs.runtime.ray_features import require_features, warn_without_preemption_notices

@@ -19,8 +19,9 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 from ray.runtime_env import RuntimeEnv
 
 from raytrain_jobs.config.loading import has_credentials
+from raytrain_jobs.engine.background import in_background
 from raytrain_jobs.errors import InputError, RunError, explained
-from raytrain_jobs.runtime.process import environment, in_background
+from raytrain_jobs.runtime.process import environment
 
 log = logging.getLogger(__name__)
 _ANSWER_SECONDS = 15
@@ -123,7 +124,7 @@ class Jobs:
             )
 
     def submissions(self) -> list[Submission]:
-        """Newest first, without errands."""
+        """Newest first, without helper jobs."""
         with self._asking("The cluster does not list its jobs"):
             jobs = [
                 job for job in self._client.list_jobs() if job.submission_id and _ERRAND not in (job.metadata or {})
@@ -149,7 +150,7 @@ class Jobs:
         return submission
 
     @contextmanager
-    def errand(self, purpose: str, entrypoint: str, runtime_env: dict[str, Any]) -> Iterator[str]:
+    def helper_job(self, purpose: str, entrypoint: str, runtime_env: dict[str, Any]) -> Iterator[str]:
         """A short job, which is stopped if it is still going. Yields its id.
 
         It stays in the cluster's list: one that is deleted as it ends comes back there as failed.

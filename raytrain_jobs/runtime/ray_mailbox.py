@@ -25,7 +25,7 @@ BEAT_SECONDS = 0.2
 
 @dataclass
 class Mail:
-    sealed: list[bytes] = field(default_factory=list)
+    pickled: list[bytes] = field(default_factory=list)
     """Messages stay pickled on the way, so that the mailbox starts without importing torch."""
     activities: dict[int, tuple[int, str | None]] = field(default_factory=dict)
     """Of the ranks heard from since the last collection."""
@@ -33,10 +33,10 @@ class Mail:
     """A reference to Ray's controller. The handle itself would make the mailbox import Ray Train."""
 
     def messages(self) -> list[Any]:
-        return [pickle.loads(message) for message in self.sealed]
+        return [pickle.loads(message) for message in self.pickled]
 
 
-def seal(*messages: object) -> list[bytes]:
+def pickle_each(*messages: object) -> list[bytes]:
     return [pickle.dumps(message) for message in messages]
 
 
@@ -46,7 +46,7 @@ class _Mailbox:
 
     def post(self, mail: Mail) -> bool:
         """Returns whether the driver wants the run to stop."""
-        self._mail.sealed += mail.sealed
+        self._mail.pickled += mail.pickled
         self._mail.activities |= mail.activities
         self._mail.controller = mail.controller or self._mail.controller
         return self._stop
@@ -79,7 +79,7 @@ def start_counter() -> ActorHandle:
 
 
 def post(mailbox: ActorHandle, *messages: object) -> None:
-    mailbox.post.remote(Mail(seal(*messages)))
+    mailbox.post.remote(Mail(pickle_each(*messages)))
 
 
 def introduce(mailbox: ActorHandle, controller: object) -> None:
@@ -152,7 +152,7 @@ class Heartbeat:
 
     def _post(self) -> None:
         messages = [self.outbox.popleft() for _ in range(len(self.outbox))]
-        mail = Mail(seal(*messages), {self._worker.rank: self._worker.activity})
+        mail = Mail(pickle_each(*messages), {self._worker.rank: self._worker.activity})
         self.stop_requested = ray.get(self._mailbox.post.remote(mail))
 
 

@@ -12,7 +12,7 @@ import pytest
 import raytrain_jobs
 from raytrain_jobs.data import cache, paths
 from raytrain_jobs.data.cache import Piece
-from raytrain_jobs.engine.prefetch import fetching_ahead
+from raytrain_jobs.engine.prefetch import prefetching
 from raytrain_jobs.engine.task import Samples
 from tests.support import assert_same_weights, save_image, train_until, wait_for
 
@@ -87,7 +87,7 @@ def test_it_fetches_as_far_ahead_as_the_cache_can_keep_and_leaves_no_process(s3_
     root = paths.data_path(s3_bucket.at("data"), paths.Access(cache_mb=1))
     samples = Samples(range(30), None, files=lambda index: [root / f"{index}.bin"])
     before = set(psutil.Process().children())
-    with fetching_ahead(samples, ([index] for index in range(30)), sharers=1) as count_batch:
+    with prefetching(samples, ([index] for index in range(30)), local_workers=1) as count_batch:
         for index in range(30):
             ahead = min(30, index + 4)  # 40% of the limit
             wait_for(lambda: s3_bucket.downloads(".bin") >= ahead, 20)  # noqa: B023

@@ -1,5 +1,8 @@
 """`data.tile`: rasters read in windows."""
 
+import io
+from pathlib import PosixPath
+
 import numpy as np
 import pytest
 import tifffile
@@ -8,7 +11,11 @@ from PIL import Image
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.config.text_files import read_text
 from raytrain_jobs.data import images, paths
+from raytrain_jobs.data.label_files import starts_with
+from raytrain_jobs.data.rasters import Window, _as_small_tiff
+from raytrain_jobs.data.tiff import is_tiff
 from tests.support import resolved, save_image, save_tiff, write
 
 RANDOM = np.random.RandomState(0)
@@ -108,3 +115,54 @@ def test_a_window_of_a_raster_in_a_bucket_fetches_only_a_part_of_it(s3_bucket, t
     monkeypatch.setattr(paths._Store, "download_range", lambda *given: sizes.append(given[-1]) or download(*given))
     assert np.array_equal(images.read_image(samples[26].image).permute(1, 2, 0), pixels[768:1024, 512:768])
     assert 0 < sum(sizes) < pixels.nbytes / 3
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8])
+def test_a_mask_whose_zero_is_white_is_the_same_in_windows_and_that_is_said(tmp_path, dtype, caplog):
+    write_scene(tmp_path)
+    for split in ("train", "val"):
+        stored = MASK == 1 if dtype is bool else (MASK == 1).astype(dtype) * 255
+        save_tiff(tmp_path / f"masks/{split}/scene.tif", stored, photometric="miniswhite")
+    with caplog.at_level("INFO"):
+        whole, tiled = (resolved("segmentation", tmp_path, tile=tile).data for tile in (None, 64))
+    assert np.array_equal(whole.scoring_samples("val").load(0)["mask"], MASK != 1)
+    assert np.array_equal(joined(tiled, "val", "mask"), MASK != 1)
+    assert "In scene.tif, 0 stands for white" in caplog.text
+
+
+def test_channels_on_pages_of_their_own_are_not_dropped(tmp_path):
+    write_scene(tmp_path)
+    tifffile.imwrite(tmp_path / "images/train/scene.tif", BANDS, imagej=True, metadata={"axes": "CYX"})
+    with pytest.raises(InputError, match=r"scene\.tif has a page for each channel"):
+        resolved("segmentation", tmp_path, tile=64)
+
+
+def test_a_mask_beyond_the_limit_counts_the_lines_of_a_colour_table(tmp_path, monkeypatch):
+    write(write_scene(tmp_path, "deep") / "label_colors.txt", "0 0 0 soil\n200 30 30 roof\n30 30 200 lake")
+    monkeypatch.setattr(images, "MOST_PIXELS", 64 * 64)
+    assert np.array_equal(joined(resolved("segmentation", tmp_path, tile=64).data, "val", "mask"), MASK)
+
+
+@pytest.mark.parametrize("bytes_served", [None, 0, 3000])
+def test_an_outage_of_the_store_is_not_blamed_on_the_file(tmp_path, bytes_served):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            if size < 0 or self.tell() + size > bytes_served:
+                raise ConnectionError("down")
+            return super().read(size)
+
+    class Unreachable(PosixPath):
+        def open(self, *arguments, **options):
+            if bytes_served is None:
+                raise ConnectionError("down")
+            return Failing(PosixPath(self).read_bytes())
+
+    path = Unreachable(write_scene(tmp_path) / "images/val/scene.tif")
+    readers = [
+        lambda path: _as_small_tiff(path, Window(50, 50, 100, 100)),
+        read_text,
+        lambda path: starts_with(path, b""),
+    ]
+    for read in readers + [is_tiff] * (not bytes_served):
+        with pytest.raises(ConnectionError, match="down"):
+            read(path)

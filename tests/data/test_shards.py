@@ -11,11 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 from ruamel.yaml import YAML
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.data.images import read_bands
 from raytrain_jobs.data.shards.webdataset import TarShard
+from raytrain_jobs.tasks.counting.formats.point_files import stored_points
 from tests.shards import encoded, number_of, numbered, write_shard, write_tar
 from tests.support import (
     COMMAND,
@@ -268,3 +271,60 @@ def test_ray_data_does_the_full_scan_and_the_driver_reads_only_what_is_faulty(
     assert (raytrain_jobs.check(job), counted) == (result, [])
     alone = raytrain_jobs.check(job, f"run.storage={tmp_path / 'other'}")
     assert (alone.faults, alone.statistics, bool(counted)) == (result.faults, result.statistics, True)
+
+
+def test_a_tiff_in_a_parquet_cell_keeps_its_bands_and_bits(tmp_path):
+    bands = np.random.RandomState(0).randint(4000, size=(8, 8, 4)).astype(np.uint16)
+    tifffile.imwrite(content := io.BytesIO(), bands, photometric="minisblack", planarconfig="contig")
+    write_shard(tmp_path / "train-0.parquet", [(content.getvalue(), mask) for _, mask in numbered(0, 4)])
+    record = resolved("segmentation", tmp_path).data.records("train")[0]
+    assert np.array_equal(read_bands(record.image), bands.transpose(2, 0, 1))
+
+
+def test_another_column_is_scanned_anew_and_a_guessed_one_is_named(tmp_path, caplog):
+    images, indices = [image for image, _ in numbered(0, 4)], np.arange(64).reshape(8, 8)
+    coarse, fine = ([encoded(indices % classes, "BMP")] * 4 for classes in (2, 3))  # of one size in bytes
+    pq.write_table(pa.table({"image": images, "coarse": coarse, "fine": fine}), tmp_path / "train-0.parquet")
+    found = [resolved("segmentation", tmp_path, columns=["image", one]).job.data for one in ("coarse", "fine")]
+    assert [len(one.classes) for one in found] == [2, 3]
+    pq.write_table(pa.table({"image": images, "depth": fine}), tmp_path / "train-0.parquet")
+    with caplog.at_level("INFO"):
+        resolved("segmentation", tmp_path)
+    assert "The column depth is taken for the mask" in caplog.text
+
+
+def test_a_thumbnail_folder_in_a_tar_is_named_and_can_be_read(tmp_path, caplog):
+    samples = zip(["0", "1", "thumbs/2", "thumbs/3"], numbered(0, 4), strict=True)
+    write_tar(
+        tmp_path / "a.tar",
+        [one for key, (image, mask) in samples for one in ((f"{key}.png", image), (f"{key}.mask.png", mask))],
+    )
+    with caplog.at_level("INFO"):
+        assert sorted(numbers(resolved("segmentation", tmp_path), "all")) == [0, 1]
+    assert "set data.also_read=['thumbs']" in caplog.text
+    assert sorted(numbers(resolved("segmentation", tmp_path, also_read=["thumbs"]), "all")) == [0, 1, 2, 3]
+
+
+def test_a_tar_gz_is_found_and_its_refusal_says_to_decompress(tmp_path):
+    write(tmp_path / "data/a.tar.gz", gzip.compress(write_shard(tmp_path / "a.tar", numbered(0, 4)).read_bytes()))
+    with pytest.raises(InputError, match=r"a\.tar\.gz as a plain tar file.*decompress it"):
+        resolved("segmentation", tmp_path / "data", format="webdataset")
+
+
+@pytest.mark.parametrize("rows", [[[1, 2], [3, None]], [[1, 2, 0.9]], [{"x": 1}]])
+def test_malformed_points_do_not_become_an_empty_image(tmp_path, rows):
+    with pytest.raises(InputError, match="the rows of 'points' are not two numbers each"):
+        stored_points(write(tmp_path / "a.json", {"points": rows, "tags": []}))
+    assert stored_points(write(tmp_path / "a.json", {"points": [], "boxes": rows})) == []
+
+
+def test_eval_and_a_trial_use_the_stored_index_and_a_url_for_submit_is_not_joined(job, tmp_path, monkeypatch):
+    write_set(tmp_path / "data", "tar")
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:9")
+    assert raytrain_jobs.check(job).faults == []
+    run = raytrain_jobs.train(job).run
+    monkeypatch.setenv("RAYTRAIN_JOBS_CACHE", str(tmp_path / "another-node"))
+    monkeypatch.setattr(TarShard, "index", None)
+    assert raytrain_jobs.eval(run).samples == 6
+    search = write(run.parent / "search/search.json", {}).parent
+    assert raytrain_jobs.train(job, f"run.storage={search / 'trials'}").step == 2

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import raytrain_jobs
@@ -164,3 +166,20 @@ def test_eval_on_workers_gives_the_scores_and_pictures_of_one_process(trained, t
     lowest = sorted(float(row["miou"]) for row in read_rows(two.scores_file))[:5]
     assert [row["miou"] for row in two.worst] == pytest.approx(lowest)
     assert len(list(two.scores_file.parent.glob("*.png"))) == 5 < two.samples
+
+
+def test_two_inputs_never_share_an_output(trained, tmp_path):
+    for name in ("a.png", "a.jpg", "a.png.jpg"):
+        save_image(tmp_path / "photos" / name, np.zeros((32, 32, 3), np.uint8))
+    with pytest.raises(InputError, match=r"a\.png and a\.png\.jpg .* the same output file"):
+        raytrain_jobs.predict(trained("segmentation"), tmp_path / "photos", out=tmp_path / "out")
+
+
+def test_running_out_of_memory_names_a_key_that_predict_takes(trained, photos, tmp_path):
+    run = trained("segmentation")
+    advice = r"^Out of memory; add a lower model\.window to the command\.$"
+    with (
+        patch.object(torch.nn.Conv2d, "forward", side_effect=MemoryError),
+        pytest.raises(raytrain_jobs.RunError, match=advice),
+    ):
+        raytrain_jobs.predict(run, photos, out=tmp_path / "out")

@@ -1,5 +1,6 @@
 """MLflow against a real server on loopback, and W&B in its offline mode."""
 
+import hashlib
 import json
 import os
 import signal
@@ -104,3 +105,21 @@ def test_wandb_gets_one_run_with_each_step_once(toy_job, tmp_path, monkeypatch):
         if record.HasField("history")
     ]
     assert [(row["step"], row["train/loss"]) for row in rows] == history(run, "train", "loss")
+
+
+def test_another_destination_gets_the_whole_history_and_a_record_of_0_6_stays_valid(toy_job, tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_PROJECT", "roads")
+
+    def steps_sent():
+        raytrain_jobs.train(toy_job, *EVERY_STEP, "run.trackers=[wandb]")
+        records = (record for file in tmp_path.glob("wandb/offline-run-*/*.wandb") for record in offline_records(file))
+        return sum(record.HasField("history") for record in records)
+
+    once, (file,) = steps_sent(), tmp_path.rglob("trackers/wandb.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"place": hashlib.sha256(b"roads").hexdigest()[:8]}))
+    assert steps_sent() == once > 0
+    monkeypatch.setenv("WANDB_ENTITY", "team")
+    assert steps_sent() == 2 * once

@@ -88,7 +88,7 @@ class ShardRecords(Sequence[R]):
             runs += [Run(shard, range(before + 1, after)) for before, after in pairwise(gaps)]
         return type(self)(runs)
 
-    def spread(self, count: int) -> list[R]:
+    def sample_evenly(self, count: int) -> list[R]:
         """From a few blocks all over, since each costs a read."""
         found, blocks = [], min(count, _BLOCKS_SAMPLED)
         spots = (number * len(self) // blocks for number in range(blocks))
@@ -103,7 +103,7 @@ class ShardRecords(Sequence[R]):
         """All that have no fault. It reads every block, unless that has been scanned."""
         parts, found = [part for run in self.runs for part in run.in_blocks()], []
         blocks = [(shard, shard.block_of(rows.start)) for shard, rows in parts]
-        scope = (config.root, config.columns, {shard.labels.kind for shard, _ in blocks})
+        scope = (config.root, config.columns, {shard.labels.kind for shard, _ in blocks}, *config.also_read)
         scanned = scan(
             "Reading shards", scope, blocks, _describe, lambda one: [one[0].path], lambda one: one[1], spoils_file=True
         )
@@ -153,7 +153,7 @@ def read_shards(
     """By split. Streamed data stays in `ShardRecords`."""
     indices = scan(
         "Indexing shards",
-        (config.root, labels.kind, config.columns),
+        (config.root, labels.kind, config.columns, *config.also_read),
         files,
         lambda path: kind.index(path, labels, config.columns),
         lambda path: [path],
@@ -167,14 +167,19 @@ def read_shards(
     warn("Shards without a sample", [path for path, index in known.items() if not any(b[0] for b in index["blocks"])])
     if passed_over := sorted({name for index in known.values() for name in index["passed_over"]}):
         assume(f"Passed over in the shards: {name_some(passed_over, 12)}; data.columns takes others.")
+    for name in sorted({name for index in known.values() for name in index.get("folders", ())}):
+        assume(f"Folders named {name} in the shards are passed over; to read them, set data.also_read=[{name!r}].")
+    taken = {index["columns"][1] for index in known.values() if index["columns"] and not config.columns}
+    for name in sorted(name for name in taken if name.lower() not in labels.names):
+        assume(f"The column {name} is taken for the {labels.kind}, as no other could be; data.columns chooses.")
     splits = {split: ShardRecords[R](of) for split, of in runs.items()} or {"train": ShardRecords[R]([])}
     return {split: records if config.stream else records.listed(config) for split, records in splits.items()}
 
 
-def spread(records: Sequence[R], count: int) -> list[R]:
+def sample_evenly(records: Sequence[R], count: int) -> list[R]:
     """About `count`, from all over."""
     if isinstance(records, ShardRecords):
-        return records.spread(count)
+        return records.sample_evenly(count)
     return list(records[:: max(1, -(-len(records) // count))])
 
 

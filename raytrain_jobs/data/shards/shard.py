@@ -54,7 +54,7 @@ class Shard(ABC):
     @classmethod
     @abstractmethod
     def index(cls, path: Path, labels: Labels, columns: Sequence[str] | None) -> dict[str, Any]:
-        """As JSON: its `blocks`, the `columns` to read if it has any, and what is `passed_over`."""
+        """As JSON: its `blocks`, the `columns` to read if it has any, what is `passed_over`, and such `folders`."""
 
     @abstractmethod
     def piece(self, block: int) -> Piece | None:

@@ -12,7 +12,7 @@ from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.config.job import is_passed_over
 from raytrain_jobs.data.cache import Piece
 from raytrain_jobs.data.listing import IMAGE_SUFFIXES, label_files
-from raytrain_jobs.data.paths import open_in_place, range_piece
+from raytrain_jobs.data.paths import access_of, open_in_place, range_piece
 from raytrain_jobs.data.shards.shard import Labels, Member, Row, Shard
 from raytrain_jobs.errors import InputError
 
@@ -28,15 +28,16 @@ class TarShard(Shard):
 
     @classmethod
     def index(cls, path: Path, labels: Labels, columns: Sequence[str] | None) -> dict[str, Any]:
-        blocks, passed_over = list[list[int]](), set[str]()
+        blocks, passed_over, folders = list[list[int]](), set[str](), set[str]()
         with _explained(path), open_in_place(path, read_ahead=2 * _BLOCK_BYTES) as stream:
-            for sample in _samples(stream, path):
+            for sample in _samples(stream, path, passed_over=folders):
                 start, end = min(one.offset for one in sample.values()), max(map(_end, sample.values()))
                 if not blocks or blocks[-1][0] == _BLOCK_ROWS or blocks[-1][1] >= _BLOCK_BYTES:
                     blocks.append([0, 0, start])
                 blocks[-1][:2] = blocks[-1][0] + 1, end - blocks[-1][2]
                 passed_over |= sample.keys() - {*(_chosen(sample, labels, columns) or sample)}
-        return {"blocks": blocks, "columns": columns, "passed_over": sorted(f".{one}" for one in passed_over)}
+        extensions = sorted(f".{one}" for one in passed_over)
+        return {"blocks": blocks, "columns": columns, "passed_over": extensions, "folders": sorted(folders)}
 
     def piece(self, block: int) -> Piece | None:
         _, size, start = self.blocks[block]
@@ -67,8 +68,10 @@ class TarShard(Shard):
 def tar_files(root: Path, labels: Labels, config: ImageDataSection) -> list[Path]:
     """None unless the first begins with a sample, or the job says so. Most tar files are archives of something else."""
     files = label_files(root, config.labels, (".tar", ".tar.gz", ".tgz"))
-    if not files or config.format != "auto":
-        return files
+    if config.format != "auto":  # reading a compressed one says what to do
+        return files or [path for path in label_files(root, config.labels, ".gz") if path.stem.endswith(".tar")]
+    if not files:
+        return []
     with suppress(InputError), _explained(files[0]), open_in_place(files[0], _BLOCK_BYTES // 16) as stream:
         if any(_chosen(sample, labels, config.columns) for sample in islice(_samples(stream, files[0]), 4)):
             return files
@@ -90,30 +93,38 @@ def _end(file: tarfile.TarInfo) -> int:
     return file.offset_data + file.size + -file.size % tarfile.BLOCKSIZE
 
 
-def _files(stream: IO[bytes], path: Path, end: int | None) -> Iterator[tarfile.TarInfo]:
-    """From where the stream is, up to `end` or the end of the archive."""
-    place = stream.tell()
+def _files(stream: IO[bytes], path: Path, end: int | None, passed_over: set[str]) -> Iterator[tarfile.TarInfo]:
+    """From where the stream is, up to `end` or the end of the archive. It notes the folders of images that it skips."""
+    place, also_read = stream.tell(), access_of(path).also_read
     with tarfile.open(fileobj=stream, mode="r:") as archive:
         while (end is None or place < end) and (file := archive.next()):
             if file.size < 0 or file.issparse() or file.islnk() or file.issym():
                 fix = "pack it again, with tar --dereference --hard-dereference"
                 raise InputError(f"{path} holds {file.name} as a link, or in another way than as a plain file; {fix}.")
             place = _end(file) if file.isfile() else file.offset_data
-            if file.isfile() and not any(map(is_passed_over, PurePosixPath(file.name).parts)):
+            name = PurePosixPath(file.name)
+            hidden = [part for part in name.parts if is_passed_over(part) and part not in also_read]
+            if file.isfile() and not hidden:
                 yield file
+            elif name.suffix.lower() in IMAGE_SUFFIXES and name.name not in hidden:
+                passed_over.update(hidden)
     # tarfile takes a damaged header, or a file that stops between two, for the end.
     stream.seek(place)
     if end is None and stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError(f"it is damaged or cut short at byte {place:,}")
 
 
-def _samples(stream: IO[bytes], path: Path, end: int | None = None) -> Iterator[_Sample]:
+def _samples(
+    stream: IO[bytes], path: Path, end: int | None = None, passed_over: set[str] | None = None
+) -> Iterator[_Sample]:
     def parted(file: tarfile.TarInfo) -> tuple[str, str]:
         folder, _, name = file.name.rpartition("/")
         key, _, extension = name.partition(".")
         return f"{folder}/{key}", extension.lower()
 
-    for _, files in groupby(_files(stream, path, end), lambda file: parted(file)[0]):
+    for _, files in groupby(
+        _files(stream, path, end, set() if passed_over is None else passed_over), lambda file: parted(file)[0]
+    ):
         sample: _Sample = {}
         for file in files:
             if sample.setdefault(parted(file)[1], file) is not file:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import groupby
+from typing import Any
 
 from raytrain_jobs.config.job import Job
 from raytrain_jobs.errors import InputError
@@ -28,7 +29,10 @@ log = logging.getLogger(__name__)
 
 _LAST_WAIT_SECONDS = 60
 _CLASSES = {"mlflow": f"{__package__}.mlflow:MlflowTracker", "wandb": f"{__package__}.wandb:WandbTracker"}
-_PLACES = {"mlflow": "MLFLOW_TRACKING_URI", "wandb": "WANDB_PROJECT"}
+TRACKER_DESTINATIONS = {
+    "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),
+    "wandb": ("WANDB_PROJECT", "WANDB_ENTITY", "WANDB_MODE", "WANDB_BASE_URL"),
+}
 _UNREACHABLE = (
     "The tracker %s cannot be reached (%s). Training goes on; what it misses is sent at a later checkpoint, "
     "or when the command is run again."
@@ -85,14 +89,20 @@ class _Sender(threading.Thread):
                 self._send(final, is_last=False)
         self._send(final, is_last=True)
 
+    def _record(self) -> dict[str, Any]:
+        """Another destination gets the history from the start. Its address may hold a password, and is hashed."""
+        values = [os.environ.get(name, "") for name in TRACKER_DESTINATIONS[self.name]]
+        place, of_first = (hashlib.sha256(text.encode()).hexdigest()[:8] for text in ("\n".join(values), values[0]))
+        record = self._folder.read_json(self._file) if self._folder.exists(self._file) else {"place": None}
+        if record["place"] != place:
+            kept = record if record["place"] == of_first else {"id": uuid.uuid4().hex, "sent_through": 0}  # before 0.7
+            self._folder.write_json(self._file, record := kept | {"place": place})
+        return record
+
     def _send(self, final: int, is_last: bool) -> None:
         run = self._folder
         try:
-            # Another server gets the history from the start. Its address may hold a password.
-            place = hashlib.sha256(os.environ.get(_PLACES[self.name], "").encode()).hexdigest()[:8]
-            if not run.exists(self._file) or run.read_json(self._file)["place"] != place:
-                run.write_json(self._file, {"id": uuid.uuid4().hex, "place": place, "sent_through": 0})
-            record, status = run.read_json(self._file), read_status(run)
+            record, status = self._record(), read_status(run)
             final = status.step if status.state == "finished" else final
             kind = pkgutil.resolve_name(_CLASSES[self.name])
             self._tracker = self._tracker or kind(record["id"], stored_values(run))

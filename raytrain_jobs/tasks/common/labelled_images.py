@@ -20,7 +20,7 @@ from raytrain_jobs.data.parts import whole_of
 from raytrain_jobs.data.paths import Access, access_for
 from raytrain_jobs.data.sample_cache import SampleCache
 from raytrain_jobs.data.scan import check_pixels, image_headers, image_sizes, sample_key, warn_of_shared_files
-from raytrain_jobs.data.shards.records import ShardNames, ShardRecords, block_sizes, listed, spread
+from raytrain_jobs.data.shards.records import ShardNames, ShardRecords, block_sizes, listed, sample_evenly
 from raytrain_jobs.data.skipping import faulty_samples, sparing_samples
 from raytrain_jobs.data.splits import Layout, NamedImage, page_of, pick_split, settle_splits
 from raytrain_jobs.data.stored_scans import StoredScans
@@ -173,7 +173,9 @@ class LabelledImageData(TaskData[ImageJobT], NamesItsFiles, Streams, Generic[Ima
         """The records whose files are read before training: all, or of streamed data a sample."""
         for split in (split for split in splits if split not in self._checked):
             records = self.records(split)
-            self._checked[split] = spread(records, _SAMPLED) if self.is_sampled else listed(records, self.job.data)
+            self._checked[split] = (
+                sample_evenly(records, _SAMPLED) if self.is_sampled else listed(records, self.job.data)
+            )
         return [record for split in splits for record in self._checked[split]]
 
     @cached_property
@@ -269,7 +271,11 @@ class LabelledImageData(TaskData[ImageJobT], NamesItsFiles, Streams, Generic[Ima
         trained = "train" if "train" in splits else next(iter(splits))
         records = splits[trained]
         is_lazy = isinstance(records, ShardRecords)
-        some = spread(records, _SIZES_LOOKED_AT) if is_lazy else records[:: max(1, len(records) // _SIZES_LOOKED_AT)]
+        some = (
+            sample_evenly(records, _SIZES_LOOKED_AT)
+            if is_lazy
+            else records[:: max(1, len(records) // _SIZES_LOOKED_AT)]
+        )
         sides = sorted(min(size) for size in image_sizes(self.job.data.root, [r.image for r in some]) if size)
         has_gpu, is_weighted = torch.cuda.is_available(), bool(self.job.train.sample_weights)
         crop = max(32, min(sides[len(sides) // 2] if sides else 0, 448 if has_gpu else 256) // 32 * 32)

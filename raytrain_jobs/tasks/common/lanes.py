@@ -81,7 +81,7 @@ def _plain(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> tup
 
 
 @intrinsic
-def spread(typing: Any, number: Any) -> Any:
+def broadcast(typing: Any, number: Any) -> Any:
     return _plain(_LANES, (number,), lambda builder, value: value)
 
 
@@ -130,7 +130,7 @@ def _times_power_of_two(typing: Any, lanes: Any, rounded: Any) -> Any:
 
 @inner
 def clamp(x: Any, least: float, most: float) -> Any:
-    return where(x > most, most, where(spread(least) > x, least, x))
+    return where(x > most, most, where(broadcast(least) > x, least, x))
 
 
 @inner

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_jobs.tasks.common.compiling import compiled, inner
-from raytrain_jobs.tasks.common.lanes import COUNT, load, spread, store, total
+from raytrain_jobs.tasks.common.lanes import COUNT, broadcast, load, store, total
 
 
 @inner
@@ -39,7 +39,7 @@ def _kernel(points: Any, shape: Any, window: Any, lift: float, times_cost: bool)
 
 @inner
 def _gather(weights: Any, point: int, start: int, width: int, cells: Any) -> Any:
-    (_, side, pitch), sums = weights.shape, spread(0.0)
+    (_, side, pitch), sums = weights.shape, broadcast(0.0)
     for x in range(0, pitch, COUNT):
         for y in range(side):
             sums += load(weights, (point * side + y) * pitch + x) * load(cells, start + y * width + x)
@@ -59,7 +59,8 @@ def _scatter(weights: Any, point: int, start: int, width: int, cells: Any, value
 def solve(shares: Any, points: Any, window: Any, iterations: int, limits: Any) -> Any:
     """`v`, flat, and the cost. `shares` is [h, w], and `points` is [N, 2] with N > 0; both are float32.
 
-    `window` is (side in cells, reduction, regularisation, the cost that underflows); `limits` is (lift, delta, converged).
+    `window` is (side in cells, reduction, regularisation, the cost that underflows),
+    and `limits` is (lift, delta, converged).
     """
     (lift, delta, converged), size, width = limits, shares.size, shares.shape[1]
     starts, weights = _kernel(points, shares.shape, window, lift, False)
@@ -71,12 +72,12 @@ def solve(shares: Any, points: Any, window: Any, iterations: int, limits: Any) -
     for point in range(len(points)):
         _scatter(weights, point, starts[point], width, sums, u[point])
     for iteration in range(1, iterations + 1):
-        v_sums, u_sum = spread(0.0), np.float32(0)
+        v_sums, u_sum = broadcast(0.0), np.float32(0)
         for cell in range(0, size, COUNT):
             scales = load(wanted, cell) * lift / (load(sums, cell) + floor)
             v_sums += scales
             store(next_v, cell, scales)
-            store(sums, cell, spread(0.0))
+            store(sums, cell, broadcast(0.0))
         for point in range(len(points)):  # both products in one pass, while the point's weights are in the cache
             next_u[point] = lifted_mass / (_gather(weights, point, starts[point], width, next_v) + floor)
             u_sum += next_u[point]
@@ -85,7 +86,7 @@ def solve(shares: Any, points: Any, window: Any, iterations: int, limits: Any) -
             break
         u, next_u, v, next_v = next_u, u, next_v, v
         if iteration % 10 == 0:
-            errors = spread(0.0)
+            errors = broadcast(0.0)
             for cell in range(0, size, COUNT):
                 error = load(wanted, cell) - load(v, cell) * (load(sums, cell) / lift)
                 errors += error * error

@@ -37,7 +37,7 @@ _MASKS_LOOKED_AT, _ENOUGH_MASKS = 50, 5
 
 def with_table(layout: MaskLayout, root: Path, config: SegDataConfig, look_deeper: bool = False) -> MaskLayout:
     """With `look_deeper`, or for colour masks, the table may also lie in a folder above the first mask."""
-    if config.has_listed_colours or config.mask_values == "alpha" or not (records := layout.spread(1)):
+    if config.has_listed_colours or config.mask_values == "alpha" or not (records := layout.sample_evenly(1)):
         return layout
     colours, need_a_table = sampled_colours(layout) if config.reading > 1 else (set(), False)
     above = [at for at in records[0].mask.parents if at.is_relative_to(root) and at != root][::-1]
@@ -56,7 +56,7 @@ def with_table(layout: MaskLayout, root: Path, config: SegDataConfig, look_deepe
 def sampled_colours(layout: MaskLayout) -> tuple[set[int], bool]:
     """The colours of a few masks, greys apart, and whether they stand for the classes; a palette has indices."""
     colours, coloured, grey = set[int](), 0, 0
-    for record in layout.spread(_MASKS_LOOKED_AT):
+    for record in layout.sample_evenly(_MASKS_LOOKED_AT):
         with suppress(InputError):  # the scan names the file
             mode = masks.mode_of(record.mask)
             present = np.unique(masks.read_colours(record.mask)).tolist() if mode.startswith(("RGB", "P")) else []
@@ -190,7 +190,7 @@ def _in_plain_order(lines: list[str], columns: Sequence[Sequence[str]] = _TITLES
 
 def _are_indices(layout: MaskLayout, table: dict[Colour, str]) -> bool:
     """Whether a mask of one channel counts the table's lines. Else its greys are colours like any other."""
-    records = list(islice(chain(*layout.splits.values()), 20)) if not layout.is_lazy else layout.spread(20)
+    records = list(islice(chain(*layout.splits.values()), 20)) if not layout.is_lazy else layout.sample_evenly(20)
     with suppress(InputError):  # the scan names the file
         return any(len(set(rgb)) > 1 for rgb in table) and not any(masks.has_colours(one.mask) for one in records)
     return False

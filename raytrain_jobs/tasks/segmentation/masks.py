@@ -1,6 +1,7 @@
 """Masks: read from files, and shown in colour."""
 
 import colorsys
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from raytrain_jobs.data import images
 from raytrain_jobs.data.bands import as_picture
 from raytrain_jobs.data.images import opened, read_bands
-from raytrain_jobs.data.shards.records import spread
+from raytrain_jobs.data.shards.records import sample_evenly
 from raytrain_jobs.data.splits import Layout
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
 from raytrain_jobs.errors import InputError
@@ -27,7 +29,7 @@ COLOUR_TABLES = ("label_colors.txt", "labelmap.txt", "class_dict.csv", "colors.t
 
 
 def read_mask(path: Path, page: int | None = None) -> np.ndarray:
-    """The values as stored, [H, W]: a palette's indices, and all bits. NaN is IGNORED."""
+    """The values as stored, [H, W]: a palette's indices, and all bits. NaN is IGNORED, and black is always 0."""
     return read_mask_and_palette(path, page)[0]
 
 
@@ -65,8 +67,11 @@ def _opened_at(path: Path, page: int | None) -> Iterator[Image.Image]:
 
 def mode_of(path: Path) -> str:
     """Pillow's name for its kind of pixels."""
-    if is_tiff(path) and not tiff_info(path).is_picture:
-        return "I"
+    if info := tiff_info(path) if is_tiff(path) else None:
+        if not info.is_picture:
+            return "I"
+        if math.prod(info.size) > images.MOST_PIXELS:  # Pillow would refuse it, and data.tile reads it
+            return ("RGB" if info.bands == 3 else "L") + "A" * info.has_alpha
     with opened(path) as mask:
         return "RGBA" if "transparency" in mask.info and mask.mode == "RGB" else mask.mode
 
@@ -132,11 +137,11 @@ class MaskLayout(Layout[MaskRecord]):
     chosen_masks: str | None = None
     """The `data.masks` that was taken where the folder has several sets of masks."""
 
-    def spread(self, count: int) -> list[MaskRecord]:
+    def sample_evenly(self, count: int) -> list[MaskRecord]:
         """A few records from all over."""
         if self.is_lazy:
-            return spread(max(self.splits.values(), key=len), count)
-        return spread([record for records in self.splits.values() for record in records], count)
+            return sample_evenly(max(self.splits.values(), key=len), count)
+        return sample_evenly([record for records in self.splits.values() for record in records], count)
 
 
 @cache

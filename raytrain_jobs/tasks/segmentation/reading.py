@@ -15,9 +15,9 @@ from raytrain_jobs.data.rasters import Tile, in_tiles
 from raytrain_jobs.data.registry import Entry, formats_of, read_data
 from raytrain_jobs.data.scan import image_headers, sample_key, scan
 from raytrain_jobs.data.shapes import ShapeLabels
-from raytrain_jobs.data.shards.records import spread
+from raytrain_jobs.data.shards.records import sample_evenly
 from raytrain_jobs.data.tiff import is_tiff, tiff_info
-from raytrain_jobs.data.validation import checking, fault
+from raytrain_jobs.data.validation import assume, checking, fault
 from raytrain_jobs.errors import InputError
 from raytrain_jobs.tasks.segmentation import masks
 from raytrain_jobs.tasks.segmentation.class_tables import sampled_colours
@@ -41,6 +41,7 @@ def read_masks(job: SegmentationJob, root: Path) -> MaskLayout:
         return replace(from_shapes(found, config), format=format.name, encoding="shapes")
     layout = found if isinstance(found, MaskLayout) else MaskLayout(found or {})
     is_in_shards = "columns" in format.keys
+    _mention_inverted(layout)
     if config.tile and not is_in_shards:
         layout = in_tiles(layout, config.root, config.tile, lambda one: [one.image, one.mask, *one.more], _window)
     if config.reading > 1:
@@ -62,6 +63,17 @@ def read_masks(job: SegmentationJob, root: Path) -> MaskLayout:
     return replace(layout, format=format.name if layout.format == "auto" else layout.format)
 
 
+def _mention_inverted(layout: MaskLayout) -> None:
+    """tifffile saves boolean arrays so, and ImageJ its binary masks."""
+    for record in () if layout.is_lazy else layout.sample_evenly(1):
+        with suppress(InputError):  # the scan names the file
+            if is_tiff(record.mask) and tiff_info(record.mask).inverted_from:
+                problem = (
+                    f"In {record.mask.name}, 0 stands for white, and masks are read as they look: black is class 0"
+                )
+                assume(f"{problem}. If that swaps your classes, save them as PNG, or with photometric='minisblack'.")
+
+
 def _own_record(name: str, folder: Path, entry: Entry) -> MaskRecord:
     return MaskRecord(name, folder / entry["image"], folder / entry["mask"])
 
@@ -72,7 +84,7 @@ def _window(record: MaskRecord, tile: Tile) -> MaskRecord:
 
 
 def _with_encoding(layout: MaskLayout, config: SegDataConfig) -> MaskLayout:
-    if layout.decode is not MaskLayout.decode or not (records := layout.spread(_MASKS_LOOKED_AT)):
+    if layout.decode is not MaskLayout.decode or not (records := layout.sample_evenly(_MASKS_LOOKED_AT)):
         return layout
     if config.mask_values == "alpha" or (config.mask_values == "auto" and _are_in_alpha(records)):
         return replace(layout, class_names=None, decode=_alpha, depends_on="alpha", encoding="alpha")
@@ -122,7 +134,7 @@ def _in_slices(layout: MaskLayout, config: SegDataConfig) -> MaskLayout:
     records = [one for of in layout.splits.values() for one in of if one.mask.suffix.lower() in (".tif", ".tiff")]
     records = [one for one in records if not isinstance(one.mask, Part) and config.pages != "first"]
     if config.stream and config.pages == "auto":  # a stack that this sample misses is a fault when it is loaded
-        some = image_headers(config.root, [one.mask for one in spread(records, _MASKS_LOOKED_AT)])
+        some = image_headers(config.root, [one.mask for one in sample_evenly(records, _MASKS_LOOKED_AT)])
         records = records if any(header and header.pages * header.bands > 1 for header in some) else []
     headers = image_headers(config.root, [one.mask for one in records])
     pages = {}

@@ -137,19 +137,30 @@ def _only_list_of_pairs(path: Path) -> np.ndarray:
     else:
         file = io.BytesIO(read_bytes(path))
         content = load_array(file) if path.suffix.lower() == ".npy" else scipy.io.loadmat(file, simplify_cells=True)
-    found = list(_pairs(content, ""))
-    if len(filled := [points for points in found if len(points)]) > 1 or not found:
+    lists = list(_pairs(content, ""))
+    found = {key: points for key, points in lists if points is not None}
+    filled = [points for _, points in lists if points is not None and len(points)]
+    if len(filled) > 1 or not found:
         raise ValueError(f"it has {len(filled)} lists of x and y, not one")
-    return (filled or found)[0]
+    # An empty list of something else must not stand in for points that are malformed.
+    others = [key for key, points in lists if points is None]
+    if not filled and others and not any(re.search("point|head|dot", key, re.IGNORECASE) for key in found):
+        raise ValueError(f"the rows of {others[0]!r} are not two numbers each")
+    return (filled or [*found.values()])[0]
 
 
-def _pairs(content: object, key: str) -> Iterator[np.ndarray]:
+def _pairs(content: object, key: str) -> Iterator[tuple[str, np.ndarray | None]]:
+    """Each list with its key. None stands for rows of something else."""
     if isinstance(content, dict):
         for name, value in content.items():
             yield from () if name.startswith("__") else _pairs(value, name)
     elif isinstance(content, list | np.ndarray):
-        with suppress(KeyError, TypeError, ValueError):
+        try:
             rows = np.array([(one["x"], one["y"]) if isinstance(one, dict) else one for one in content], np.float64)
             is_lone = isinstance(content, np.ndarray) and not re.search("size|shape|dim", key, re.IGNORECASE)
             if rows.ndim == 2 or not len(rows) or is_lone:  # one point comes from MATLAB as two numbers
-                yield as_points(rows)
+                yield key, as_points(rows)
+        except (KeyError, TypeError, ValueError):
+            entries = content if isinstance(content, list) else np.atleast_1d(content)
+            if any(isinstance(one, list | np.ndarray) or (isinstance(one, dict) and "x" in one) for one in entries):
+                yield key, None

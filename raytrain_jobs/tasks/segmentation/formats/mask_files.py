@@ -229,7 +229,7 @@ def read_cityscapes(root: Path, config: SegDataConfig) -> MaskLayout | None:
         return published
     for chosen in (trained, splits) if count != len(names) else (trained,):
         with suppress(InputError):  # the scan names the file
-            pairs = zip(MaskLayout(chosen).spread(5), published.spread(5), strict=True)
+            pairs = zip(MaskLayout(chosen).sample_evenly(5), published.sample_evenly(5), strict=True)
             stored = [(read_mask(one.mask), other) for one, other in pairs]
             fits = all(((values < count) | (values == 255)).all() for values, _ in stored)
             differs = count != len(names) or any(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from raytrain_jobs.tasks.common.compiling import compiled, inner
-from raytrain_jobs.tasks.common.lanes import any_of, exp2, load, spread, store, total, where
+from raytrain_jobs.tasks.common.lanes import any_of, broadcast, exp2, load, store, total, where
 from raytrain_jobs.tasks.rendering.splats.cpu.projection import BLUE, DEPTH, GREEN, LOG_OPACITY, RED, XX, XY, YY, X, Y
 from raytrain_jobs.tasks.rendering.splats.gaussians import LEAST_ALPHA, LEAST_LIGHT, MOST_ALPHA
 
@@ -59,7 +59,7 @@ def _place(x: int, y: int) -> int:
 
 @inner
 def _is_finished(state: np.ndarray) -> bool:
-    light = spread(0.0)
+    light = broadcast(0.0)
     for block in range(0, len(state), _BLOCK_SIZE):
         light += load(state, block + _LIGHT)
     return not any_of(light > 0.0)
@@ -95,10 +95,10 @@ def blend(part: int, parts: int, tiles: Any, starts: Any, entries: Any, ellipses
             if entry % _LOOK_EVERY == 0 and _is_finished(state):
                 break
             n = entries[entry, 0]
-            xx, xy = spread(-0.5 * _LOG2_E * ellipses[n, XX]), spread(-_LOG2_E * ellipses[n, XY])
-            yy, peak = spread(-0.5 * _LOG2_E * ellipses[n, YY]), spread(_LOG2_E * ellipses[n, LOG_OPACITY])
-            red, green, blue = spread(ellipses[n, RED]), spread(ellipses[n, GREEN]), spread(ellipses[n, BLUE])
-            depth, across = spread(ellipses[n, DEPTH]), _blocks(boxes[n, 0], boxes[n, 2], left)
+            xx, xy = broadcast(-0.5 * _LOG2_E * ellipses[n, XX]), broadcast(-_LOG2_E * ellipses[n, XY])
+            yy, peak = broadcast(-0.5 * _LOG2_E * ellipses[n, YY]), broadcast(_LOG2_E * ellipses[n, LOG_OPACITY])
+            red, green, blue = broadcast(ellipses[n, RED]), broadcast(ellipses[n, GREEN]), broadcast(ellipses[n, BLUE])
+            depth, across = broadcast(ellipses[n, DEPTH]), _blocks(boxes[n, 0], boxes[n, 2], left)
             first_dx = load(_LANE_X, 0) + (left + 4 * across[0] - ellipses[n, X])
             for row in range(*_blocks(boxes[n, 1], boxes[n, 3], top)):
                 dy = load(_LANE_Y, 0) + (top + 4 * row - ellipses[n, Y])
@@ -143,10 +143,10 @@ def blend_backward(
             if entry % _LOOK_EVERY == 0 and _is_finished(state):
                 break
             n, slot = entries[entry, 0], entries[entry, 1]
-            xx, xy = spread(-0.5 * _LOG2_E * ellipses[n, XX]), spread(-_LOG2_E * ellipses[n, XY])
-            yy, peak = spread(-0.5 * _LOG2_E * ellipses[n, YY]), spread(_LOG2_E * ellipses[n, LOG_OPACITY])
-            red, green, blue = spread(ellipses[n, RED]), spread(ellipses[n, GREEN]), spread(ellipses[n, BLUE])
-            by_red = by_green = by_blue = by_peak = sum_x = sum_y = sum_xx = sum_xy = sum_yy = spread(0.0)
+            xx, xy = broadcast(-0.5 * _LOG2_E * ellipses[n, XX]), broadcast(-_LOG2_E * ellipses[n, XY])
+            yy, peak = broadcast(-0.5 * _LOG2_E * ellipses[n, YY]), broadcast(_LOG2_E * ellipses[n, LOG_OPACITY])
+            red, green, blue = broadcast(ellipses[n, RED]), broadcast(ellipses[n, GREEN]), broadcast(ellipses[n, BLUE])
+            by_red = by_green = by_blue = by_peak = sum_x = sum_y = sum_xx = sum_xy = sum_yy = broadcast(0.0)
             across = _blocks(boxes[n, 0], boxes[n, 2], left)
             first_dx = load(_LANE_X, 0) + (left + 4 * across[0] - ellipses[n, X])
             for row in range(*_blocks(boxes[n, 1], boxes[n, 3], top)):
@@ -164,7 +164,7 @@ def blend_backward(
                     still_behind = load(state, block + _LAST) - own
                     store(state, block + _LIGHT, light)
                     store(state, block + _LAST, still_behind)
-                    is_free = (weight > 0.0) & (spread(MOST_ALPHA) > alpha)
+                    is_free = (weight > 0.0) & (broadcast(MOST_ALPHA) > alpha)
                     by_power = where(is_free, own - still_behind * alpha / (1.0 - alpha), 0.0)
                     by_red, by_green, by_blue = by_red + weight * r, by_green + weight * g, by_blue + weight * b
                     with_x, with_y = by_power * dx, by_power * dy

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raytrain_jobs.tasks.common.compiling import compiled, inner
-from raytrain_jobs.tasks.common.lanes import COUNT, clamp, exp, load, spread, sqrt, store, where
+from raytrain_jobs.tasks.common.lanes import COUNT, broadcast, clamp, exp, load, sqrt, store, where
 from raytrain_jobs.tasks.rendering.splats import harmonics
 from raytrain_jobs.tasks.rendering.splats.gaussians import LEAST_ALPHA, SH_0, Frustum
 
@@ -205,7 +205,7 @@ def project_backward(
     for first in range(start, end, COUNT):
         for lane in range(COUNT):
             indices[lane] = n = shown[min(first + lane, end - 1)]
-            summed = spread(0.0)
+            summed = broadcast(0.0)
             for slot in range(first_slots[n], first_slots[n + 1]):
                 summed += load(slots, slot * (BLUE + 1))  # with the start of the next, which is not used
             store(by_table, 0, summed)
@@ -241,8 +241,8 @@ def project_backward(
             by_table, _ROTATION, (-1.0 * two * _dot(torque, pure), *_mix(two * real, torque, two, _cross(torque, pure)))
         )
 
-        is_free_x = (slope_x > view.limits[0]) & (spread(view.limits[1]) > slope_x)
-        is_free_y = (slope_y > view.limits[2]) & (spread(view.limits[3]) > slope_y)
+        is_free_x = (slope_x > view.limits[0]) & (broadcast(view.limits[1]) > slope_x)
+        is_free_y = (slope_y > view.limits[2]) & (broadcast(view.limits[3]) > slope_y)
         by_x = view.focal[0] * (_row(by, X) - where(is_free_x, inverse * _dot(by_u, view.rotation[2]), 0.0))
         by_y = view.focal[1] * (_row(by, Y) - where(is_free_y, inverse * _dot(by_v, view.rotation[2]), 0.0))
         by_depth = -1.0 * (_dot(by_u, u) + _dot(by_v, v) + by_x * slope_x + by_y * slope_y)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from raytrain_jobs.tasks.common.compiling import compiled, inner
-from raytrain_jobs.tasks.common.lanes import COUNT, load, spread, store, total, where
+from raytrain_jobs.tasks.common.lanes import COUNT, broadcast, load, store, total, where
 from raytrain_jobs.tasks.rendering.splats.ssim import MEAN_FLOOR, SIDE, VARIANCE_FLOOR, WINDOW
 
 _WINDOW, _LANE = WINDOW.astype(np.float32), np.arange(COUNT, dtype=np.float32)
@@ -43,7 +43,7 @@ class _Ssim(torch.autograd.Function):
 
 @inner
 def _blur(values: np.ndarray, start: int, stride: int) -> Any:
-    blurred = spread(0.0)
+    blurred = broadcast(0.0)
     for tap in range(SIDE):
         blurred += _WINDOW[tap] * load(values, start + tap * stride)
     return blurred
@@ -57,7 +57,7 @@ def _compare(image: np.ndarray, truth: np.ndarray, width: int, slopes: np.ndarra
     for line in range(channels * (height - _RIM)):
         channel, y = divmod(line, height - _RIM)
         for x in range(0, width, COUNT):
-            mean = true_mean = squares = products = spread(0.0)
+            mean = true_mean = squares = products = broadcast(0.0)
             for tap in range(SIDE):
                 place = (channel * height + y + tap) * stride + x
                 own, true = load(image, place), load(truth, place)
@@ -66,13 +66,13 @@ def _compare(image: np.ndarray, truth: np.ndarray, width: int, slopes: np.ndarra
                 products += _WINDOW[tap] * (own * true)
             for number, moment in enumerate((mean, true_mean, squares, products)):
                 store(moments, number * stride + x, moment)
-        summed = spread(0.0)
+        summed = broadcast(0.0)
         for x in range(0, width - _RIM, COUNT):
             mean, true_mean = _blur(moments, x, 1), _blur(moments, stride + x, 1)
             joint, apart = 2.0 * mean * true_mean, mean * mean + true_mean * true_mean
             a, b = joint + MEAN_FLOOR, 2.0 * _blur(moments, 3 * stride + x, 1) - joint + VARIANCE_FLOOR
             c, d = apart + MEAN_FLOOR, _blur(moments, 2 * stride + x, 1) - apart + VARIANCE_FLOOR
-            scale = where(spread(width - _RIM - x) > load(_LANE, 0), 1.0 / (c * d), 0.0)
+            scale = where(broadcast(width - _RIM - x) > load(_LANE, 0), 1.0 / (c * d), 0.0)
             value, place = a * b * scale, (channel * (height + _RIM) + y + _RIM) * stride + x + _RIM
             summed += value
             store(slopes, place, 2.0 * scale * (true_mean * (b - a) - mean * value * (d - c)))
