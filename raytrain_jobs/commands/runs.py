@@ -8,7 +8,8 @@ from typing import Any
 
 from raytrain_jobs.commands.guard import command, reading, writing_into
 from raytrain_jobs.errors import InputError
-from raytrain_jobs.reports.page import RunReader, render_page, true_state
+from raytrain_jobs.reports.page import render_page
+from raytrain_jobs.reports.run_reader import RunReader, true_state
 from raytrain_jobs.run_files import SEARCH_FILE, STATUS_FILE, TRIALS
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.records import read_search

@@ -18,6 +18,7 @@ from raytrain_jobs.data.listing import (
     name_below,
     shared_depth,
     split_named,
+    stem_below,
 )
 from raytrain_jobs.data.validation import assume, warn
 from raytrain_jobs.errors import InputError, name_some
@@ -35,6 +36,17 @@ def starts_with(path: Path, pattern: bytes) -> bool:
 def some_of(paths: Sequence[Path]) -> Sequence[Path]:
     """Enough to recognise a format by, from all over the list."""
     return paths[:: len(paths) // _MOST_SAMPLED + 1]
+
+
+def warn_of_namesakes(images: Iterable[Path], labels: Iterable[Path], root: Path, outcome: str) -> None:
+    """Such as a.jpg and its overlay a.png, beside a.xml."""
+    by_stem, labelled = defaultdict[str, list[Path]](list), {stem_below(path, root) for path in labels}
+    for image in images:
+        by_stem[stem_below(image, root)].append(image)
+    shared = [
+        image for stem, namesakes in by_stem.items() if stem in labelled and len(namesakes) > 1 for image in namesakes
+    ]
+    warn(f"Several images have the name of one label file, and {outcome}; choose with data.images", shared)
 
 
 def read_xml(path: Path) -> Element:

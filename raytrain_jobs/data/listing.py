@@ -16,6 +16,7 @@ from raytrain_jobs.data.validation import assume, fault
 from raytrain_jobs.errors import InputError
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".avif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".mts", ".ts")
 _OF_SYSTEMS = ("__macosx", "@eadir")
 SPLIT_SPELLINGS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 SPLIT_OF_WORD = {word: split for split, words in SPLIT_SPELLINGS.items() for word in words}

@@ -64,7 +64,7 @@ def data_format(
         tasks: The tasks that it can be used for.
         looks_like: What it looks for, for the message when no format fits.
         keys: The keys of `data` that it reads and other formats do not, such as `labels`.
-        order: Formats are tried from the lowest. The built-in ones come before 100.
+        order: Formats are tried from the lowest. Some built-in ones come before 100, and others from `LATER` on.
     """
 
     def register(read: Reader) -> Reader:

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, cast
 
-from raytrain_jobs.data.listing import IMAGE_SUFFIXES, files_below, stem_below
+from raytrain_jobs.data.listing import IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_below, stem_below
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.inference.georeference import side_files
 from raytrain_jobs.inference.outputs import OutputFolder, Predicted, is_prediction, refuse_to_overwrite
@@ -19,14 +19,13 @@ from raytrain_jobs.inference.progress_file import ProgressFile
 
 log = logging.getLogger(__name__)
 
-_VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".mts", ".ts")
 _LEAST_CHUNKS = 32  # so that a few images still spread over the workers
 _LEAST_SECONDS, _MOST_SHARE = 2.0, 0.05  # between two writes of the tables, and of the time that those take
 OnWorkers = Callable[[list[list[Entry]]], Iterator[Predicted]]
 
 
 def is_video(source: Path) -> bool:
-    return source.suffix.lower() in _VIDEO_SUFFIXES and source.is_file()
+    return source.suffix.lower() in VIDEO_SUFFIXES and source.is_file()
 
 
 class BatchPrediction:
@@ -155,11 +154,11 @@ def _files_to_predict(source: Path, out: Path) -> dict[str, str]:
     if source.is_file():
         return {source.stem: source.name}
     out = out.resolve()
-    found = files_below(source, suffixes={*IMAGE_SUFFIXES, *_VIDEO_SUFFIXES})
+    found = files_below(source, suffixes={*IMAGE_SUFFIXES, *VIDEO_SUFFIXES})
     inputs = [path for path in found if not (path.resolve().is_relative_to(out) and is_prediction(path))]
-    if videos := [path.relative_to(source).as_posix() for path in inputs if path.suffix.lower() in _VIDEO_SUFFIXES]:
+    if videos := [path.relative_to(source).as_posix() for path in inputs if path.suffix.lower() in VIDEO_SUFFIXES]:
         log.warning("Videos inside a folder are left out: %s. Give each as the input.", name_some(videos))
-    paths = [path for path in inputs if path.suffix.lower() not in _VIDEO_SUFFIXES]
+    paths = [path for path in inputs if path.suffix.lower() not in VIDEO_SUFFIXES]
     if not paths:
         raise InputError(f"{source} holds no images; give an image, one video, or a folder of PNG or JPEG files.")
     uses = Counter(stem_below(path, source).casefold() for path in paths)

@@ -1,115 +1,30 @@
 """One self-contained HTML page for a run, a comparison of runs, or a search."""
 
-import base64
-import io
-from array import array
-from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import cycle
 from typing import Any
 
 import jinja2
-import numpy as np
 from markupsafe import Markup
-from PIL import Image
 
 from raytrain_jobs.config.section import flatten
 from raytrain_jobs.config.text_files import dump_yaml
 from raytrain_jobs.console.text import number, printable
-from raytrain_jobs.errors import InputError
-from raytrain_jobs.reports.charts import COLOURS, Point, Series, chart, search_charts, sheet, thinned
-from raytrain_jobs.run_files import PLOT_FILE, PREVIEWS, REPORT_FILE
+from raytrain_jobs.reports.charts import COLOURS, Point, Series, chart, search_charts, sheet
+from raytrain_jobs.reports.run_reader import RunReader
+from raytrain_jobs.run_files import PLOT_FILE, REPORT_FILE
 from raytrain_jobs.storage.folder import RunFolder
-from raytrain_jobs.storage.history import history_parts, latest_previews
-from raytrain_jobs.storage.lock import has_driver
 from raytrain_jobs.storage.records import (
-    Scores,
     Search,
-    Status,
-    is_in_live_search,
     read_search,
-    read_status,
     trial_folder,
 )
 from raytrain_jobs.storage.stored import stored_values
-from raytrain_jobs.storage.timing import Timing, read_timing
-from raytrain_jobs.storage.weights import best_scores, read_details
 
-_PICTURE_SIZE = (1400, 700)
 _SPEED = ("samples_per_second", "data_time", "step_time", "peak_memory_bytes")
 _NOT_DRAWN = ("total_samples", "loss_median", "blank_psnr", "baseline_mae", "baseline_rmse", "baseline_nae")
 _MOST_MATRIX_CLASSES = 30
-
-
-def true_state(folder: RunFolder, state: str) -> str:
-    """A killed driver cannot say so, but it no longer holds the lock."""
-    return state if state != "running" or has_driver(folder) or is_in_live_search(folder) else "interrupted"
-
-
-@dataclass
-class RunReader:
-    folder: RunFolder
-    label: str
-
-    @cached_property
-    def status(self) -> Status:
-        if not self.folder.is_run:
-            raise InputError(f"{self.folder.location} is not a run folder; give one, such as runs/NAME.")
-        return read_status(self.folder)
-
-    @cached_property
-    def state(self) -> str:
-        return true_state(self.folder, self.status.state)
-
-    @cached_property
-    def job(self) -> dict[str, Any]:
-        return stored_values(self.folder)
-
-    @cached_property
-    def curves(self) -> dict[tuple[str, str], list[Point]]:
-        """By split and name, with as many points as a chart shows."""
-        steps: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
-        values: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
-        for part in history_parts(self.folder):
-            lists = part.group_by(["split", "name"], use_threads=False).aggregate([("step", "list"), ("value", "list")])
-            for split, name, of_step, of_value in zip(*lists.columns, strict=True):
-                steps[split.as_py(), name.as_py()].frombytes(of_step.values.to_numpy().astype(float).tobytes())
-                values[split.as_py(), name.as_py()].frombytes(of_value.values.to_numpy().tobytes())
-        return {key: thinned(np.column_stack([steps[key], values[key]])) for key in steps}
-
-    @cached_property
-    def best(self) -> Scores | None:
-        return best_scores(self.folder, self.status.best)
-
-    @property
-    def best_score(self) -> float | None:
-        return self.best.metrics.get(self.status.headline or "") if self.best else None
-
-    @cached_property
-    def validation(self) -> dict[str, Any]:
-        return read_details(self.folder, self.best)
-
-    @cached_property
-    def timing(self) -> Timing:
-        return read_timing(self.folder)
-
-    def worst_pictures(self) -> dict[str, str]:
-        return self._embedded(self.validation.get("worst", {}))
-
-    def previews(self) -> dict[str, str]:
-        return self._embedded({name.removeprefix(f"{PREVIEWS}/"): name for name in latest_previews(self.folder)})
-
-    def _embedded(self, files: dict[str, str]) -> dict[str, str]:
-        pictures = {}
-        for caption, name in files.items():
-            with suppress(OSError), Image.open(io.BytesIO(self.folder.read(name))) as image:  # a live run replaces them
-                image.thumbnail(_PICTURE_SIZE)
-                image.convert("RGB").save(content := io.BytesIO(), "JPEG", quality=88)
-                pictures[caption] = "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
-        return pictures
 
 
 @cache

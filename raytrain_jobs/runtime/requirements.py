@@ -49,6 +49,7 @@ class Needs:
         listed = [Requirement(line) for line in (*(package.requires or ()), *_OF_RAYS_EXTRAS)]
         needed = [one for one in listed if not one.marker or any(one.marker.evaluate({"extra": e}) for e in extras)]
         asked = {*map(canonicalize_name, getattr(job.model, "needed_libraries", ()) if job else ())}
+        asked |= {canonicalize_name("rasterio")} if job and getattr(job.data, "tile", None) else set()
         needed = [one for one in needed if one.name not in _ON_REQUEST]
         needed += {one.name: one for one in listed if canonicalize_name(one.name) in asked}.values()
         return cls(SpecifierSet(package.metadata["Requires-Python"]), needed, sorted(modules))

@@ -10,7 +10,7 @@ import raytrain_jobs
 from raytrain_jobs import InputError
 from raytrain_jobs.cli import main
 from raytrain_jobs.reports.charts import Series, chart
-from raytrain_jobs.reports.page import RunReader
+from raytrain_jobs.reports.run_reader import RunReader
 from raytrain_jobs.storage.folder import RunFolder
 from raytrain_jobs.storage.history import History
 from tests.support import before_step, status, train_until, write

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import numpy as np
 import pytest
@@ -305,3 +306,32 @@ def test_a_real_roboflow_export_of_yolo(shared):
     data = resolved("counting", shared / "data/formats/yolo_boxes").data
     assert [len(data.records(split)) for split in ("train", "val")] == [24, 6]
     assert sum(len(record.points) for record in data.records("all")) == 301
+
+
+def test_a_subset_of_cvat_that_is_taken_for_another_split_is_named(tmp_path, caplog):
+    tools.cvat(tmp_path, SET, "points")
+    write(file := tmp_path / "annotations.xml", file.read_text().replace('subset="Val"', 'subset="holdout"'))
+    assert counts(tmp_path) == {"00": 2, "01": 1, "02": 1}
+    assert re.findall("The subset .*;", caplog.text) == ["The subset 'holdout' counts as train;"]
+
+
+@pytest.mark.parametrize("writer", [tools.labelme, tools.voc_xml])
+def test_two_images_of_one_label_file_are_named_and_can_be_told_apart(tmp_path, caplog, writer):
+    writer(tmp_path, SET)
+    for file in [*tmp_path.rglob("00.*")]:
+        file.rename(tmp_path / file.name)
+    photo(tmp_path / "00.bmp")
+    counts(tmp_path)
+    assert re.search(r"Several images have the name of one label file.*data.images: 00.bmp, 00\.", caplog.text)
+    caplog.clear()
+    assert counts(tmp_path, images=["**/*.png" if writer is tools.labelme else "**/*.jpg"])["00"] == 2
+    assert "Several images" not in caplog.text
+
+
+def test_grouped_outlines_of_labelme_are_said_to_count_one_each(tmp_path, caplog):
+    tools.labelme(tmp_path, SET | {"00": [("bolt", BOX), ("bolt", OTHER)]})
+    counts(tmp_path)
+    assert "group_id" not in caplog.text
+    write(file := tmp_path / "train/00.json", file.read_text().replace('"mask": null', '"group_id": 1'))
+    assert counts(tmp_path)["00"] == 2
+    assert "Outlines that share a group_id count one each" in caplog.text

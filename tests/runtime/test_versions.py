@@ -96,3 +96,9 @@ def test_only_libraries_that_the_users_code_cannot_do_without_are_needed(tmp_pat
 def test_a_node_needs_a_models_own_libraries_only_for_that_model(tiny_job, name, own):
     needed = set(Needs.of(build_task(tiny_job(name)).job).distributions)
     assert needed & {"av", "numba", "gsplat", "open-clip-torch", "torch"} == {"torch", *own}
+
+
+def test_a_cluster_is_asked_for_rasterio_only_by_a_job_that_reads_windows(tiny_job):
+    assert [
+        "rasterio" in Needs.of(build_task(tiny_job(name)).job).distributions for name in ("segmentation", "windows")
+    ] == [False, True]

@@ -10,10 +10,10 @@ from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.data import shapes
 from raytrain_jobs.data.images import MOST_PIXELS
 from raytrain_jobs.data.label_files import read_xml, starts_with
-from raytrain_jobs.data.listing import SPLIT_OF_WORD, ImageFinder, label_files, name_below, split_in_path
+from raytrain_jobs.data.listing import SPLIT_OF_WORD, ImageFinder, label_files, name_below, split_in_path, split_named
 from raytrain_jobs.data.registry import LATER, data_format
 from raytrain_jobs.data.shapes import MALFORMED, LabelledImage, Shape, ShapeLabels, as_points, stated_size
-from raytrain_jobs.data.validation import checking, fault
+from raytrain_jobs.data.validation import checking, fault, warn
 from raytrain_jobs.errors import explained
 
 _LOOKS_LIKE, _KEYS = "images, and an XML export for images", ["images", "labels"]
@@ -32,19 +32,25 @@ def read_cvat(root: Path, config: ImageDataSection) -> ShapeLabels | None:
     if not (exports := {path: document for path, document in documents.items() if document.tag == "annotations"}):
         return None
     finder, found, categories = ImageFinder(root, config.images), [], list[str]()
+    misread: dict[tuple[str, str], Path] = {}
     for path, document in exports.items():
         listed = document.iterfind("meta//labels/label")
         categories += [one.findtext("name", "") for one in listed if one.findtext("type") not in _WITHOUT_AREA]
         if document.find("track") is not None:
             fault(path, f"{path} has video tracks; export it as `CVAT for images`.")
         for element in document.findall("image"):
-            split = SPLIT_OF_WORD.get(element.get("subset", "").lower()) or split_in_path(path, root)
+            subset = element.get("subset", "")
+            split = SPLIT_OF_WORD.get(subset.lower()) or split_in_path(path, root)
+            if subset.lower() not in ("", "default", *SPLIT_OF_WORD) and split_named(subset) != split:
+                misread[subset, split] = path
             if image := finder.locate(element.get("name", ""), split, str(path), path):
                 problem = f"{path} has points for {image.name} that are not x,y;x,y"
                 with checking(path, sample=image), explained(MALFORMED, problem, "correct them"):
                     own = [_shape(part) for part in element if part.tag not in ("tag", "attribute")]
                     size = stated_size(element.get("height"), element.get("width"))
                     found.append(LabelledImage(name_below(image, root), split, image, path, size, own))
+    for (subset, split), path in misread.items():
+        warn(f"The subset {subset!r} counts as {split}; to change that, name it train, val or test in", [path])
     labels = ShapeLabels(found, list(dict.fromkeys(categories)), sources=list(exports))
     return labels.warn_of_unlabelled(finder.images)
 

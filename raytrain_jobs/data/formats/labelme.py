@@ -11,12 +11,12 @@ from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.config.text_files import read_json
 from raytrain_jobs.data import shapes
 from raytrain_jobs.data.cache import cache_entry, fill_once
-from raytrain_jobs.data.label_files import some_of, starts_with
+from raytrain_jobs.data.label_files import some_of, starts_with, warn_of_namesakes
 from raytrain_jobs.data.listing import ImageFinder, label_files, name_below, split_in_path, split_named, stem_below
 from raytrain_jobs.data.registry import LATER, data_format
 from raytrain_jobs.data.scan import read_each
 from raytrain_jobs.data.shapes import MALFORMED, LabelledImage, Shape, ShapeLabels, as_points, stated_size
-from raytrain_jobs.data.validation import assume, checking
+from raytrain_jobs.data.validation import assume, checking, warn
 from raytrain_jobs.errors import explained
 
 _LOOKS_LIKE, _KEYS = "a JSON file with shapes for each image", ["images", "labels"]
@@ -29,6 +29,7 @@ class _File(NamedTuple):
     size: shapes.Size | None
     objects: list[Shape]
     holds_image: bool
+    has_groups: bool
 
 
 @data_format("labelme", tasks=["counting"], looks_like=_LOOKS_LIKE, keys=_KEYS, order=70)
@@ -38,10 +39,10 @@ def read_points(root: Path, config: ImageDataSection) -> ShapeLabels | None:
 
 @data_format("labelme", tasks=["segmentation"], looks_like=_LOOKS_LIKE, keys=_KEYS, order=LATER + 70)
 def read_outlines(root: Path, config: ImageDataSection) -> ShapeLabels | None:
-    return _read(root, config, is_late=True, image_folders_split=True)
+    return _read(root, config, is_late=True, is_for_masks=True)
 
 
-def _read(root: Path, config: ImageDataSection, is_late: bool, image_folders_split: bool = False) -> ShapeLabels | None:
+def _read(root: Path, config: ImageDataSection, is_late: bool, is_for_masks: bool = False) -> ShapeLabels | None:
     """Unless it `is_late`, other formats have yet to be tried, and only the first files tell.
 
     Counting's job files rely on the label files' folders alone giving the splits.
@@ -50,12 +51,14 @@ def _read(root: Path, config: ImageDataSection, is_late: bool, image_folders_spl
     marks = rb'"(shapes|imageData)"' if config.reading > 1 else rb'"shapes"'  # early versions put the image first
     if not any(starts_with(path, marks) for path in [*paths[:_SHAPES_LOOKED_FOR_IN], *some_of(paths * is_late)]):
         return None
-    finder, found = ImageFinder(root, config.images), []
+    finder, found, grouped = ImageFinder(root, config.images), [], []
+    warn_of_namesakes(finder.images, paths, root, "the last is taken")
     beside = {stem_below(image, root): image for image in finder.images}
     for path, content in zip(paths, read_each("Reading labels", paths, _parse, lambda path: path), strict=True):
         if content is None:
             continue
         split, name = split_in_path(path.parent, root), name_below(path, root)
+        grouped += [path] * content.has_groups
         if content.holds_image and not finder.images:
             assume("There are no image files, so the images inside the label files are used.")
             with checking(path, sample=path):
@@ -63,10 +66,12 @@ def _read(root: Path, config: ImageDataSection, is_late: bool, image_folders_spl
         # A renamed pair of files still holds the old name.
         elif image := beside.get(stem_below(path, root)) or finder.locate(content.image_name, split, str(path), path):
             if not split_named(name_below(path.parent, root)) and (other := split_in_path(image.parent, root)) != split:
-                split = other if image_folders_split else split
-                if not image_folders_split:
+                split = other if is_for_masks else split
+                if not is_for_masks:
                     assume(f"The images in {other} folders are trained on, as their label files lie in no such folder.")
             found.append(LabelledImage(name_below(image, root), split, image, path, content.size, content.objects))
+    if not is_for_masks:
+        warn("Outlines that share a group_id count one each; keep one outline or a point for an object", grouped)
     return ShapeLabels(found).warn_of_unlabelled(finder.images)
 
 
@@ -76,7 +81,12 @@ def _parse(path: Path) -> _File | None:
     with explained(MALFORMED, f"{path} is not in LabelMe's format", "save it again"):
         name = "/".join(part for part in PureWindowsPath(content.get("imagePath") or path.stem).parts if part != "..")
         size = stated_size(content.get("imageHeight"), content.get("imageWidth"))
-        return _File(name, size, [_shape(shape) for shape in content["shapes"]], bool(content.get("imageData")))
+        objects = [_shape(shape) for shape in content["shapes"]]
+        ids = (str(shape.get("group_id")) for shape in content["shapes"])
+        groups = [
+            (one.category, group) for one, group in zip(objects, ids, strict=True) if one.has_area and group != "None"
+        ]
+        return _File(name, size, objects, bool(content.get("imageData")), len(set(groups)) < len(groups))
 
 
 def _unpacked(path: Path) -> Path:

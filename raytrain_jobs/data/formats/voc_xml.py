@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from raytrain_jobs.config.image_job import ImageDataSection
 from raytrain_jobs.data import shapes
-from raytrain_jobs.data.label_files import read_xml, some_of, splits_of, starts_with
+from raytrain_jobs.data.label_files import read_xml, some_of, splits_of, starts_with, warn_of_namesakes
 from raytrain_jobs.data.listing import ImageFinder, label_files, name_below, split_in_path, stem_below
 from raytrain_jobs.data.pairing import pair_by_name
 from raytrain_jobs.data.registry import LATER, data_format
@@ -41,6 +41,7 @@ def read_voc_xml(root: Path, config: ImageDataSection) -> ShapeLabels | None:
     # VOC's masks have the same names as its images.
     photos = [image for image in finder.images if not image.parent.name.lower().startswith("segmentation")]
     files = _pair(photos or finder.images, paths, contents, root)
+    warn_of_namesakes(photos, contents, root, "each gets its labels")
     paired = set(files.values())
     for path in (path for path in contents if path not in paired):
         name = contents[path].image_name or path.stem

@@ -1,5 +1,6 @@
 """Rendering's predictor: the views of a camera file, videos, exports and the viewer."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -39,6 +40,8 @@ from raytrain_jobs.tasks.rendering.shots import Shot, in_time, read_shots, shot_
 from raytrain_jobs.tasks.rendering.splats.files import write_splats
 from raytrain_jobs.tasks.rendering.views import Pose, in_field_coordinates, scaled_camera
 
+log = logging.getLogger(__name__)
+
 _ORBIT_VIEWS = 36
 _ORBIT_FRAME_MILLISECONDS = 80
 _ORBIT_SECONDS = 6
@@ -58,6 +61,10 @@ class RenderingPredictor(Predictor[RenderingJob], HasViewer):
         if config.test_frames and config.test_frames[0] < unseen:
             problem = f"data.test_frames is {config.test_frames}, but the run was trained up to frame {unseen - 1}"
             raise InputError(f"{problem}; give later frames, or train with a data.frames that ends earlier.")
+        # With one camera and no data.frames, the eighth before the test frames validates.
+        derives_val = len(tensors.get("rig.cameras", ())) == 1 and not (config.frames or config.train_cameras)
+        if derives_val and config.test_frames and config.test_frames[0] * 7 // 8 < unseen:
+            log.warning("With these data.test_frames, the val split has frames that were trained on; score test.")
 
     def predict_one(self, source: object) -> dict[str, Any]:
         if not isinstance(source, Mapping):

@@ -3,7 +3,7 @@
 import torch
 
 from raytrain_jobs.engine.task import Suggestions
-from raytrain_jobs.tasks.rendering.config import RenderingJob, Splats
+from raytrain_jobs.tasks.rendering.config import NeuralBody, RenderingJob, Splats
 from raytrain_jobs.tasks.rendering.views import SceneLayout, View
 
 
@@ -16,7 +16,7 @@ def suggest(job: RenderingJob, layout: SceneLayout, views: list[View]) -> Sugges
     common: Suggestions = {"data.format": (layout.format, ""), "data.scale": (scale, "resizes images and intrinsics")}
     if frames <= 1 and isinstance(job.model, Splats):
         return common | _for_splats(job, layout, has_gpu)
-    if not frames:
+    if not frames or (frames == 1 and not isinstance(job.model, NeuralBody)):
         return common | {
             "model.name": ("grid", "or nerf"),
             "loss.distortion": (0.0 if layout.background == "white" else 0.01, "against floaters in photographs"),

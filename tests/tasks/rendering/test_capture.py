@@ -1,5 +1,7 @@
 """`init` on videos and photographs of a generated room, with the real COLMAP."""
 
+import os
+
 import av
 import cv2
 import numpy as np
@@ -139,3 +141,12 @@ def test_a_damaged_frame_costs_only_itself(tmp_path, caplog):
     frames.write_frames(video, tmp_path)
     assert 8 <= len([*tmp_path.glob("*.jpg")]) < 12
     assert "are damaged" in caplog.text
+
+
+def test_the_log_of_a_crashed_colmap_is_kept(tmp_path, monkeypatch):
+    write(tmp_path / "broken/pycolmap.py", "raise SystemExit('no such instruction')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"), prepend=os.pathsep)
+    video = write_video(tmp_path / "a.mp4", [noise(number, 32) for number in range(4)])
+    with pytest.raises(raytrain_jobs.RunError, match=r"Its log is .*job-scene-colmap\.log"):
+        raytrain_jobs.init("rendering", video, out=tmp_path / "job.yaml")
+    assert "no such instruction" in (tmp_path / "job-scene-colmap.log").read_text()

@@ -9,6 +9,7 @@ from PIL import Image
 
 import raytrain_jobs
 from raytrain_jobs import InputError
+from raytrain_jobs.config.loading import read_job
 from raytrain_jobs.tasks.rendering.demo import FIELD_OF_VIEW, looking_at_origin
 from tests.person import write_person, write_snapshot
 from tests.support import mutations, resolved, write
@@ -104,3 +105,17 @@ def test_what_is_wrong_with_a_snapshot_is_named(tiny_data, tmp_path):
     shutil.rmtree(root / "vertices")
     with pytest.raises(InputError, match="which needs SMPL"):
         frames_of(root)
+
+
+def test_one_frame_of_a_person_gets_the_recipe_of_its_model(tmp_path):
+    write_person(tmp_path / "walk")
+    keys = ("data.frames=[0,0]", "model.name=grid")
+    job = read_job(raytrain_jobs.init("rendering", tmp_path / "walk", *keys, out=tmp_path / "a.yaml").job)
+    assert (job["train"]["batch_size"], "optimizer" in job) == (4096, False)
+
+
+def test_test_frames_that_move_one_cameras_val_split_are_warned_of(tiny_job, tmp_path, capsys):
+    root = write_snapshot(tmp_path / "person", 12)
+    run = raytrain_jobs.train(tiny_job("monocular"), f"data.root={root}", "train.steps=1").run
+    raytrain_jobs.eval(run, "data.test_frames=[10,11]", "run.cpus=1", split="test")
+    assert "the val split has frames that were trained on" in capsys.readouterr().err

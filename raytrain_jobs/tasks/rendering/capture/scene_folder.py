@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from raytrain_jobs.config.text_files import read_json
-from raytrain_jobs.data.listing import child, files_below, find_images, name_below
+from raytrain_jobs.data.listing import VIDEO_SUFFIXES, child, files_below, find_images, name_below
 from raytrain_jobs.data.validation import assume
 from raytrain_jobs.errors import InputError, RunError, name_some
 from raytrain_jobs.tasks.rendering.capture.frames import LEAST_IMAGES, LONGEST_SIDE, copy_photographs, write_frames
@@ -22,7 +22,6 @@ _RECORD = ".source.json"
 _ENOUGH = 0.8
 _OTHER_PICTURES = re.compile(r"(?i)(mask|depth|normal)s?(_\d+)?/")
 _UNREAD_SUFFIXES = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")
-_VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
 _ADVICE = (
     "Walk slowly around the subject instead of turning on the spot, so that neighbouring images share two thirds of "
     "their view; use good light, and keep still, textured surroundings in the picture"
@@ -42,7 +41,7 @@ def has_photographs(folder: Path) -> bool:
         raise InputError(
             f"{folder} has photographs that cannot be read, such as {photograph.name}; export them as JPEG."
         )
-    for video in files_below(folder, 1, _VIDEO_SUFFIXES):
+    for video in files_below(folder, 1, VIDEO_SUFFIXES):
         raise InputError(f"{folder} has no poses; give one video, such as {video}, in its place.")
     return False
 
@@ -74,7 +73,9 @@ def make_scene(source: Path, job_file: Path, threads: int, skips_faulty: bool) -
             lenses = copy_photographs(files, source, images, skips_faulty)
             notes, is_one_lens = _passed_over(source, [*lenses]), len({*lenses.values()}) == 1
         total = len([*images.iterdir()])
-        placed, points, error = _solve(images.parent, [source.is_file(), is_one_lens, threads])
+        placed, points, error = _solve(
+            images.parent, [source.is_file(), is_one_lens, threads], scene.with_name(f"{scene.name}-colmap.log")
+        )
         if placed < LEAST_IMAGES:
             raise InputError(f"COLMAP placed {placed} of the {total} images of {source}. {_ADVICE}.")
         found = (
@@ -108,7 +109,7 @@ def _passed_over(source: Path, photographs: list[Path]) -> list[str]:
     return [found] * bool(others)
 
 
-def _solve(folder: Path, settings: list[int]) -> tuple[int, int, float]:
+def _solve(folder: Path, settings: list[int], crash_log: Path) -> tuple[int, int, float]:
     """The images that were placed, the points, and their mean error."""
     program = [sys.executable, "-P", "-m", f"{__package__}.colmap_process", str(folder), json.dumps(settings)]
     (scratch := folder / "scratch").mkdir()
@@ -123,7 +124,8 @@ def _solve(folder: Path, settings: list[int]) -> tuple[int, int, float]:
             process.kill()
     if process.returncode:
         last_words = " ".join(log_file.read_text(errors="replace").splitlines()[-3:])
-        raise RunError(f"COLMAP ended with the status {process.returncode}: {last_words}")
+        log_file.replace(crash_log)
+        raise RunError(f"COLMAP ended with the status {process.returncode}: {last_words} Its log is {crash_log}.")
     placed, points, error = read_json(scratch / "figures.json")
     scratch.rename(folder.with_name("scratch"))
     return placed, points, error

@@ -57,7 +57,7 @@ _MOST_POINTS = 20_000
 _MALFORMED = (ValueError, LookupError, OverflowError, struct.error)
 
 
-class Shot(NamedTuple):
+class RegisteredImage(NamedTuple):
     name: str
     camera_id: int
     rotation: np.ndarray
@@ -162,7 +162,7 @@ def _parse(path: Path, binary: Callable[[Any], Any], text: Callable[[list[str]],
         return [binary(file) for _ in range(file.take("Q")[0])]
 
 
-def read_model(folder: Path, suffix: str) -> tuple[dict[int, Lens], list[Shot], PointCloud]:
+def read_model(folder: Path, suffix: str) -> tuple[dict[int, Lens], list[RegisteredImage], PointCloud]:
     lenses = dict(_parse(folder / f"cameras{suffix}", _binary_camera, _text_cameras))
     shots = _parse(folder / f"images{suffix}", _binary_shot, _text_shots)
     for shot in (shot for shot in shots if shot.camera_id not in lenses):
@@ -186,11 +186,11 @@ def _lens(model: str, width: int, height: int, values: Any) -> Lens:
     return Lens.from_colmap(model, width, height, dict.fromkeys(("fx", "fy"), named.get("f", 0.0)) | named)
 
 
-def _shot(name: str, camera_id: int, pose: Any) -> Shot:
+def _shot(name: str, camera_id: int, pose: Any) -> RegisteredImage:
     pose = np.array(pose, np.float64)
     if not (abs(pose) < 1e30).all():
         raise ValueError(f"the pose of {name} is not finite")
-    return Shot(name, camera_id, Rotation.from_quat(pose[[1, 2, 3, 0]]).as_matrix(), pose[4:])
+    return RegisteredImage(name, camera_id, Rotation.from_quat(pose[[1, 2, 3, 0]]).as_matrix(), pose[4:])
 
 
 class _Binary:
@@ -215,7 +215,7 @@ def _binary_camera(file: _Binary) -> tuple[int, Lens]:
     return camera_id, _lens(model, width, height, file.take(f"{len(_PARAMETERS.get(model, ()))}d"))
 
 
-def _binary_shot(file: _Binary) -> Shot:
+def _binary_shot(file: _Binary) -> RegisteredImage:
     _, *pose, camera_id = file.take("i7di")
     name = file.take_name()
     file.skip_list(24)
@@ -233,7 +233,7 @@ def _text_cameras(lines: list[str]) -> Iterator[tuple[int, Lens]]:
         yield int(camera_id), _lens(model, int(width), int(height), values)
 
 
-def _text_shots(lines: list[str]) -> Iterator[Shot]:
+def _text_shots(lines: list[str]) -> Iterator[RegisteredImage]:
     """An image's second line lists its points, and may be empty or missing. Only the first ends in a name."""
     for line in filter(None, lines):
         try:

@@ -247,5 +247,7 @@ def _stated_box(file: _CameraFile) -> list[list[float]] | None:
         return None
     if stated:
         place = f"of side {side / scale:.4g} around {(centre.round(4) + 0).tolist()}"
-        assume(f"By instant-ngp's {' and '.join(stated)}, the scene is in a cube {place}; data.box overrules that.")
+        assume(
+            f"By instant-ngp's {' and '.join(stated)}, a field's scene is in a cube {place}; data.box overrules that."
+        )
     return [(centre - side / scale / 2).tolist(), (centre + side / scale / 2).tolist()]
