@@ -118,3 +118,17 @@ def test_a_search_of_format_1_opens_and_continues(ray_cluster, tmp_path):
     trials = raytrain_jobs.tune(search / "job.yaml", moved, f"run.storage={kept}", "tune.trials=3").trials
     assert [trial["score"] for trial in trials[:2]] == scores
     assert (trials[2]["state"], trials[2]["step"]) == ("finished", 4)
+
+
+@pytest.mark.slow
+def test_a_population_of_0_6_0_opens_and_ends_as_it_did_unbroken(ray_cluster, tmp_path):
+    search = shutil.copytree(REPOSITORY / "tests/fixtures/release-0.6.0/population", tmp_path / "population")
+    data = shutil.copytree(REPOSITORY / "tests/fixtures/format-1/rendering/data", tmp_path / "data")
+    unbroken, moved = json.loads((search / "unbroken.json").read_text()), f"data.root={data}"
+    assert raytrain_jobs.eval(search, moved).metrics["psnr"] == pytest.approx(unbroken["trial-000"][1], rel=1e-3)
+    result = raytrain_jobs.tune(search / "job.yaml", moved, f"run.storage={tmp_path}")
+    assert [(one["step"], one["trial"]) for one in result.takeovers] == [(2, "trial-000"), (4, "trial-001")]
+    for name, scores in unbroken.items():
+        trial = search / "trials" / name
+        assert [score for _, score in history(trial, "val", "psnr")] == pytest.approx(scores, rel=1e-3)
+        assert status(trial)["starts"][-1]["step"] == 4
