@@ -37,8 +37,8 @@ from raytrain_jobs.storage.folder import RunFolder, cut_to_bytes, unique_stamp
 
 log = logging.getLogger(__name__)
 
-# Each report waits for the controller's next poll, which by default is 2 seconds away.
-_QUICK_POLL = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}
+# Each report waits for the controller's next poll, by default 2 seconds away. Ten polls a second take 3% of a core.
+_POLL, _POLL_SECONDS = "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.4"
 _TRAIN_PAGE = "RAY_TRAIN_ENABLE_STATE_TRACKING"
 _GRACEFUL_ABORT_SECONDS = 10
 _CONTROLLER_START_SECONDS = 120
@@ -60,9 +60,9 @@ def train_on_ray(
         if len(cluster.live) > 1 or cluster.planned:
             warn_without_preemption_notices(ray.__version__)
         probe_nodes(run, job.data.root, placement)
-        # It costs a process, and a private Ray has no dashboard.
-        train_page = {_TRAIN_PAGE: os.environ.get(_TRAIN_PAGE, "0" if cluster.is_private else "1")}
-        stack.enter_context(environment(_QUICK_POLL | train_page))
+        # The page costs a process, and a private Ray has no dashboard.
+        defaults = {_TRAIN_PAGE: "0" if cluster.is_private else "1", _POLL: _POLL_SECONDS}
+        stack.enter_context(environment({name: os.environ.get(name, value) for name, value in defaults.items()}))
         stack.enter_context(stop_on_signals(stop))
         mailbox = start_mailbox()
         link = ray_compat.controller_link(partial(introduce, mailbox))

@@ -20,7 +20,8 @@ from raytrain_jobs.events import Event
 if TYPE_CHECKING:
     from raytrain_jobs.engine.worker import Worker
 
-BEAT_SECONDS = 0.2
+BEAT_SECONDS = 0.5
+"""A call takes about 2 ms from the cores that the workers train on."""
 
 
 @dataclass
@@ -105,7 +106,7 @@ def stop_requests(mailbox: ActorHandle) -> Iterator[threading.Event]:
         closed.set()
 
 
-_SILENT_SECONDS = 25 * BEAT_SECONDS
+_SILENT_SECONDS = 10 * BEAT_SECONDS
 
 
 @dataclass(frozen=True)
