@@ -1,6 +1,5 @@
 """Rendering's data: it reads and checks the views, and serves their rays."""
 
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,36 +8,30 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from torchvision.utils import draw_keypoints
 
-from raytrain_jobs.config.text_files import read_bytes
 from raytrain_jobs.data.images import upright_size
 from raytrain_jobs.data.inventory import NamesItsFiles
 from raytrain_jobs.data.paths import access_for, data_path
 from raytrain_jobs.data.registry import Entry, UnknownLayout, read_data
 from raytrain_jobs.data.sample_cache import SampleCache
-from raytrain_jobs.data.scan import check_pixels, read_each, scan
 from raytrain_jobs.data.skipping import faulty_samples
-from raytrain_jobs.data.validation import assume, checking, current_report, fault, warn
+from raytrain_jobs.data.validation import assume, checking, current_report, warn
 from raytrain_jobs.engine.task import Batch, PreparesInput, Samples, Suggestions, TaskData
-from raytrain_jobs.errors import InputError
+from raytrain_jobs.tasks.rendering.checks import check_cameras, check_files, check_masks, view_checksums
 from raytrain_jobs.tasks.rendering.config import RenderDataConfig, RenderingJob
 from raytrain_jobs.tasks.rendering.device_rays import DeviceRays
 from raytrain_jobs.tasks.rendering.formats.colmap import usual_models
 from raytrain_jobs.tasks.rendering.frames import frame_camera
 from raytrain_jobs.tasks.rendering.lenses import with_true_rays
-from raytrain_jobs.tasks.rendering.masks import in_silhouette, usable_pixels, with_chosen_masks
+from raytrain_jobs.tasks.rendering.masks import with_chosen_masks
 from raytrain_jobs.tasks.rendering.pixels import colour_picture, draw_rays, load_picture, whole_view
 from raytrain_jobs.tasks.rendering.recipes import suggest
 from raytrain_jobs.tasks.rendering.scene import resolve_scene
 from raytrain_jobs.tasks.rendering.views import PERSON_KEYS, SceneLayout, View, pick_views, with_validation
 
-_LEAST_SIDE = 11  # SSIM's window
-_LEAST_VERTICES_IN_MASK = 0.5
 _VIEWS_CHECKED_QUICKLY = 16
-_MOST_BLIND = 0.75
 _FORMAT_FILES = {"transforms": "transforms.json", "llff": "poses_bounds.npy"}
 
 
@@ -198,70 +191,3 @@ def _name_other_formats(layout: SceneLayout) -> None:
         others = [format for format, name in _FORMAT_FILES.items() if (folder / name).is_file()]
         for other in sorted({*others, *["colmap"] * bool(usual_models(folder))} - {layout.format}):
             assume(f"The cameras are read as {layout.format} data. The folder has others too: data.format={other}.")
-
-
-def check_cameras(views: list[View], config: RenderDataConfig) -> None:
-    partly_blind = []
-    for view in views:
-        lens = view.camera.lens.scaled(config.scale)
-        if min(lens.width, lens.height) < _LEAST_SIDE:
-            size = f"{lens.width} x {lens.height}"
-            raise InputError(f"data.scale is {config.scale}, which leaves {size} pixels; raise it.")
-        if not view.camera.is_rigid:
-            problem = f"The pose of {view.image} is not rigid: it stretches, shears or mirrors"
-            fault(view.image, f"{problem}; correct its rotation.", sample=view.name)
-        if lens.blind_share > _MOST_BLIND:
-            problem = f"The lens of {view.image} gives most of its pixels no ray"
-            fault(view.image, f"{problem}; correct its focal length or distortion.", sample=view.name)
-        elif lens.blind_share:
-            partly_blind.append(view.image)
-        for path in (path for path in view.files if not path.is_file()):
-            fault(path, f"{path} is missing; restore it, or leave its view out.", sample=view.name)
-    warn("The lens model gives the outermost pixels no ray, so those are left out", partly_blind)
-
-
-def check_files(layout: SceneLayout, config: RenderDataConfig) -> None:
-    splits, views = layout.splits, pick_views(layout, "all", config)
-    check_pixels(config.root, {of: [view.image for view in splits[of] if view.image.is_file()] for of in splits})
-    check_masks(views, config)
-    whole = [view for view in views if all(path.is_file() for path in view.files)]
-    read_each("Loading views", whole, lambda view: bool(load_picture(view, config)), lambda view: view.image)
-
-
-def check_masks(views: list[View], config: RenderDataConfig) -> list[float]:
-    """Returns the shares of a scene's masked views that are left in."""
-
-    def check(view: View) -> float | None:
-        if view.pose is None:
-            return float(cast(np.ndarray, usable_pixels(view, config.reading)).mean())
-        in_sight, inside = in_silhouette(view, config.reading)(view.pose.vertices.numpy())
-        # A close camera sees only part of a body.
-        if (share := inside.sum() / max(1, in_sight.sum())) < _LEAST_VERTICES_IN_MASK:
-            raise InputError(
-                f"Only {share:.0%} of the body's vertices fall inside {view.mask}; check the units "
-                "(vertices in metres, and ZJU-MoCap's T in millimetres), "
-                "the order of the cameras and the frame numbers."
-            )
-        return None
-
-    masked = [view for view in views if (view.mask or view.dynamic_mask) and all(m.is_file() for m in view.masks)]
-    return [
-        share for share in read_each("Reading masks", masked, check, lambda view: view.masks[0]) if share is not None
-    ]
-
-
-def view_checksums(views: list[View], config: RenderDataConfig) -> dict[str, int]:
-    """A view's labels are its photograph, its mask and its poses. Those are rounded, as machines compute them apart."""
-
-    def of_files(view: View) -> int:
-        return zlib.crc32(b"".join(map(read_bytes, view.files)))
-
-    def of_poses(view: View) -> np.ndarray:
-        camera, lens = view.camera, view.camera.lens
-        optics = [lens.fx, lens.fy, lens.cx, lens.cy, *lens.distortion]
-        parts: list[ArrayLike] = [camera.rotation, camera.translation, optics]
-        parts += [view.pose.vertices.numpy()] if view.pose else []
-        return np.rint(np.concatenate([np.ravel(part) for part in parts]) * 1e4).astype(np.int64)
-
-    files = scan("Reading views", config.root, views, of_files, lambda view: view.files)
-    return {view.name: zlib.crc32(of_poses(view).data, start) for view, start in zip(views, files, strict=True)}

@@ -1,69 +1,32 @@
-"""Images and masks anywhere in a folder: it tells them apart by their names and their looks, and pairs them."""
+"""Images and masks anywhere in a folder: it pairs them, and chooses among several sets of masks."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import combinations, islice
+from itertools import islice
 from pathlib import Path
-from statistics import median
-
-import numpy as np
 
 from raytrain_jobs.data import listing
-from raytrain_jobs.data.images import read_bands, upright_size
+from raytrain_jobs.data.images import upright_size
 from raytrain_jobs.data.pairing import pair_by_name
 from raytrain_jobs.data.registry import LATER, data_format
 from raytrain_jobs.data.validation import assume, warn
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.tasks.segmentation.class_tables import with_table
 from raytrain_jobs.tasks.segmentation.config import SegDataConfig
+from raytrain_jobs.tasks.segmentation.formats.file_sets import (
+    FILES_LOOKED_AT,
+    IMAGE_WORDS,
+    FileSet,
+    file_sets,
+    mask_candidates,
+    named_masks,
+)
 from raytrain_jobs.tasks.segmentation.masks import MaskLayout, MaskRecord
 
-_MASK_WORDS = re.compile(r"mask|label|annot|truth|manual|(?<![a-z])(?:seg|gt|target)", re.IGNORECASE)
-_IMAGE_WORDS = re.compile(r"image|img|raw|photo|original|rgb|volume", re.IGNORECASE)
-_MOST_SETS, _LEAST_SHARE_OF_A_SET, _LEAST_SHARE_OF_A_RIVAL = 24, 0.04, 0.2
-_FILES_LOOKED_AT, _SIDE = 6, 32
+_LEAST_SHARE_OF_A_RIVAL = 0.2
 _Pairs = dict[Path, Path]
-
-
-@dataclass(frozen=True)
-class _Set:
-    """Files that may all be images, or all masks."""
-
-    glob: str | None
-    files: list[Path]
-
-    @cached_property
-    def _pictures(self) -> list[np.ndarray]:
-        pictures = []
-        for file in self.files[:: max(1, len(self.files) // _FILES_LOOKED_AT)][:_FILES_LOOKED_AT]:
-            with suppress(InputError):  # the scan names the file
-                bands = read_bands(file)
-                pictures.append(bands[:, :: max(1, bands.shape[1] // 256), :: max(1, bands.shape[2] // 256)])
-        return pictures
-
-    @cached_property
-    def values(self) -> float:
-        """How many different ones a file has."""
-        return median([len(np.unique(bands)) for bands in self._pictures] or [np.inf])
-
-    @property
-    def looks_like_masks(self) -> bool:
-        flat = [(bands[..., 1:] == bands[..., :-1]).mean() for bands in self._pictures if bands.shape[-1] > 1]
-        return self.values <= 32 or (self.values <= 256 and median(flat or [0]) > 0.8)
-
-    @cached_property
-    def is_field_of_view(self) -> bool:
-        """Such masks cover much of every image, and the same part of each."""
-        areas = []
-        for bands in self._pictures:
-            rows, columns = (np.arange(_SIDE) * side // _SIDE for side in bands.shape[1:])
-            areas.append(bands[:3, rows[:, None], columns].max(axis=0) > bands[:3].max() / 2)
-        overlaps = [(one & other).sum() / max(1, (one | other).sum()) for one, other in combinations(areas, 2)]
-        return len(areas) > 1 and median(overlaps) > 0.95 and median(area.mean() for area in areas) > 0.5
 
 
 @data_format(
@@ -77,20 +40,20 @@ def read_paired(root: Path, config: SegDataConfig) -> MaskLayout | None:
     if config.reading == 1:
         return None
     files = listing.find_images(root)
-    sets, named = _sets(files, root), _named_masks(files, root)
+    sets, named = file_sets(files, root), named_masks(files, root)
     given_images, given_masks = _given(root, config.images, "data.images"), _given(root, config.masks, "data.masks")
     named = set(given_masks.files) | named if given_masks else named
     pool = given_images.files if given_images else files
     pool = [file for file in pool if file not in named] or pool
-    candidates = [given_masks] if given_masks else _mask_candidates(sets, named, set(pool) if given_images else set())
-    rivals, several = list[_Set](), dict[Path, list[Path]]()
+    candidates = [given_masks] if given_masks else mask_candidates(sets, named, set(pool) if given_images else set())
+    rivals, several = list[FileSet](), dict[Path, list[Path]]()
     if found := _first_pairing(candidates, pool, [] if given_images else sets, named, root):
         images, masks, pairs = found
         if not given_masks:
             masks, pairs, rivals = _best_masks(images, masks, pairs, candidates, named, root)
         several = {image: [mask] for image, mask in pairs.items()}
     else:
-        images, masks = _Set(None, pool), given_masks or _Set(None, sorted(named, key=str))
+        images, masks = FileSet(None, pool), given_masks or FileSet(None, sorted(named, key=str))
     spare = {*masks.files, *(() if given_masks else named)}.difference(
         *several.values(), *(one.files for one in rivals)
     )
@@ -113,8 +76,8 @@ def read_paired(root: Path, config: SegDataConfig) -> MaskLayout | None:
 
 
 def _first_pairing(
-    candidates: list[_Set], pool: list[Path], sets: list[_Set], named: set[Path], root: Path
-) -> tuple[_Set, _Set, _Pairs] | None:
+    candidates: list[FileSet], pool: list[Path], sets: list[FileSet], named: set[Path], root: Path
+) -> tuple[FileSet, FileSet, _Pairs] | None:
     """The images from `pool`, their masks, and the pairs."""
     for masks in candidates:
         taken = set(masks.files)
@@ -122,7 +85,7 @@ def _first_pairing(
         if not pairs or 2 * len(pairs) < min(len(masks.files), len(images.files)):
             continue
         used = {*taken, *images.files, *named}
-        others = _Set(None, [file for file in pool if file not in used])
+        others = FileSet(None, [file for file in pool if file not in used])
         if images.looks_like_masks and 2 * len(others.files) > len(pairs) and not others.looks_like_masks:
             continue
         if taken <= named or images.values > masks.values:
@@ -141,16 +104,16 @@ def _owners(images: list[Path], masks: list[Path], root: Path) -> Iterator[tuple
             yield image, mask
 
 
-def _given(root: Path, globs: list[str] | None, key: str) -> _Set | None:
+def _given(root: Path, globs: list[str] | None, key: str) -> FileSet | None:
     if not globs:
         return None
     files = [file for file in listing.matching(root, globs, key) if file.suffix.lower() in listing.IMAGE_SUFFIXES]
     if not files:
         raise InputError(f"{key} is {globs}, which names no image file in {root}; correct it.")
-    return _Set(", ".join(globs), files)
+    return FileSet(", ".join(globs), files)
 
 
-def _no_pairs(root: Path, masks: list[Path], images: _Set | None, files: list[Path]) -> InputError:
+def _no_pairs(root: Path, masks: list[Path], images: FileSet | None, files: list[Path]) -> InputError:
     taken = set(masks)
     others = [file for file in (images.files if images else files) if file not in taken]
     shown = [name_some([file.relative_to(root).as_posix() for file in side], 3) or "none" for side in (masks, others)]
@@ -158,72 +121,20 @@ def _no_pairs(root: Path, masks: list[Path], images: _Set | None, files: list[Pa
     return InputError(f"The masks ({shown[0]}) do not pair with the images ({shown[1]}) in {root}; {fix}.")
 
 
-def _sets(files: list[Path], root: Path) -> list[_Set]:
-    """Those that share a folder's name, a name, the start or the end of one, or an extension."""
-    found: dict[str, list[Path]] = defaultdict(list)
-    for file in files:
-        folders = [name for name in file.parts[len(root.parts) : -1] if name.lower() not in listing.SPLIT_OF_WORD]
-        globs = [f"**/{name}/**" for name in folders] + [f"**/{file.stem}.*"]
-        globs += [f"**/*{end}.*" for end in re.findall(r"[_. -]\d?[^\W\d_][^\W_]*$", file.stem)]
-        globs += [f"**/{start}*" for start in re.findall(r"^[^\W\d_]+", file.stem)]
-        for glob in dict.fromkeys([*globs, f"**/*{file.suffix.lower()}"]):
-            found[glob].append(file)
-    least = max(_LEAST_SHARE_OF_A_SET * len(files), 1 if len(files) <= _FILES_LOOKED_AT else 2)
-    large = [one for one in found.items() if least <= len(one[1]) < len(files)]
-    distinct = {tuple(members): glob for glob, members in sorted(large, key=lambda one: "/**" not in one[0])[::-1]}
-    return sorted((_Set(glob, list(of)) for of, glob in distinct.items()), key=lambda one: (-len(one.files), one.glob))[
-        :_MOST_SETS
-    ]
-
-
-def _named_masks(files: list[Path], root: Path) -> set[Path]:
-    """By a word in the name, or else in the nearest folder that has one. A word that nearly all have says nothing."""
-    paths = {file: file.parts[len(root.parts) :] for file in files}
-    uses = Counter(part for parts in paths.values() for part in {*parts[:-1], *_MASK_WORDS.findall(parts[-1].lower())})
-
-    by_name = {
-        file: any(uses[word] < 0.9 * len(files) for word in _MASK_WORDS.findall(parts[-1].lower()))
-        for file, parts in paths.items()
-    }
-    # Nor do the folders around one that holds both named masks and other files.
-    kinds = Counter((file.parent, is_named) for file, is_named in by_name.items())
-    mixed = {
-        folder for folder, _ in kinds if 2 * kinds[folder, True] >= kinds[folder, False] >= kinds[folder, True] / 2
-    }
-
-    def lies_with_masks(parts: tuple[str, ...]) -> bool:
-        worded = (one for one in parts[-2::-1] if _MASK_WORDS.search(one) or _IMAGE_WORDS.search(one))
-        return bool(_MASK_WORDS.search(next((one for one in worded if uses[one] < len(files)), "")))
-
-    return {
-        file for file, parts in paths.items() if by_name[file] or (file.parent not in mixed and lies_with_masks(parts))
-    }
-
-
-def _mask_candidates(sets: list[_Set], named: set[Path], images: set[Path]) -> list[_Set]:
-    """The likeliest first."""
-    free = [one for one in sets if images.isdisjoint(one.files)]
-    by_name = [one for one in free if named.issuperset(one.files)]
-    if (whole := sorted(named - images, key=str)) and not any(len(one.files) == len(whole) for one in by_name):
-        by_name.insert(0, _Set(None, whole))
-    by_looks = [one for one in free if named.isdisjoint(one.files) and one.looks_like_masks]
-    return by_name + sorted(by_looks, key=lambda one: one.values)
-
-
-def _images_for(masks: _Set, rest: list[Path], sets: list[_Set], root: Path) -> tuple[_Set, _Pairs]:
-    whole = _Set(None, rest)
+def _images_for(masks: FileSet, rest: list[Path], sets: list[FileSet], root: Path) -> tuple[FileSet, _Pairs]:
+    whole = FileSet(None, rest)
     pairs, members = pair_by_name(whole.files, masks.files, root), set(whole.files)
     if len(pairs) > 0.6 * len(members):
         return whole, pairs
     parts = [one for one in sets if members.issuperset(one.files) and 2 * len(one.files) >= len(masks.files)]
     tried = [(one, pair_by_name(one.files, masks.files, root)) for one in parts]
-    best: list[tuple[_Set, _Pairs]] = []
+    best: list[tuple[FileSet, _Pairs]] = []
     for one, found in sorted(tried, key=lambda option: (-len(option[1]), len(option[0].files))):
         is_new = all(found.keys().isdisjoint(other) for _, other in best)
         if found and is_new and len(found) >= max(len(pairs), 0.9 * len(best[0][1]) if best else 0):
             best.append((one, found))
     if len(best) > 1:
-        best = [option for option in best if _IMAGE_WORDS.search(option[0].glob or "")] or best
+        best = [option for option in best if IMAGE_WORDS.search(option[0].glob or "")] or best
     if len(best) > 1:
         best = [option for option in best if not option[0].looks_like_masks] or best
     if len(best) > 1 and not all(one.looks_like_masks and one.values <= masks.values for one, _ in best):
@@ -233,8 +144,8 @@ def _images_for(masks: _Set, rest: list[Path], sets: list[_Set], root: Path) -> 
 
 
 def _best_masks(
-    images: _Set, first: _Set, pairs: _Pairs, candidates: list[_Set], named: set[Path], root: Path
-) -> tuple[_Set, _Pairs, list[_Set]]:
+    images: FileSet, first: FileSet, pairs: _Pairs, candidates: list[FileSet], named: set[Path], root: Path
+) -> tuple[FileSet, _Pairs, list[FileSet]]:
     """With the other sets that pair with these images."""
     members = set(images.files)
     others = [one for one in candidates if one is not first and members.isdisjoint(one.files) and one.looks_like_masks]
@@ -243,7 +154,7 @@ def _best_masks(
     if any(one.glob and len(found) >= len(pairs) for one, found in options):  # then no mix of several is needed
         options = [option for option in options if option[0].glob]
 
-    def rank(option: tuple[_Set, _Pairs]) -> tuple[object, ...]:
+    def rank(option: tuple[FileSet, _Pairs]) -> tuple[object, ...]:
         one, found = option
         ties = len(one.files), one.files[0] not in named, len(one.files[0].parts)
         return not _sizes_fit(found), one.is_field_of_view, -len(found), *ties
@@ -261,14 +172,14 @@ def _best_masks(
 
 
 def _sizes_fit(pairs: _Pairs) -> bool:
-    for image, mask in islice(pairs.items(), _FILES_LOOKED_AT):
+    for image, mask in islice(pairs.items(), FILES_LOOKED_AT):
         with suppress(InputError):
             if sorted(upright_size(image)) == sorted(upright_size(mask)):
                 return True
     return False
 
 
-def _say_choice(masks: _Set, rival: _Set, is_smaller: bool) -> None:
+def _say_choice(masks: FileSet, rival: FileSet, is_smaller: bool) -> None:
     reason = "cover fewer images" if is_smaller else "would do as well"
     if rival.is_field_of_view and not masks.is_field_of_view:
         reason = "are much the same in every image, as a field of view is"
@@ -300,10 +211,10 @@ def has_better_masks(splits: dict[str, list[MaskRecord]], root: Path, may_change
     used |= {above for folder in used for above in folder.parents}
     above = [folder for folder in records[0].mask.parents if folder.is_relative_to(root) and folder != root]
     for own in above:
-        masks = _Set(f"**/{own.name}/**", [record.mask for record in records])
+        masks = FileSet(f"**/{own.name}/**", [record.mask for record in records])
         for folder in (folder for folder in listing.subfolders(own.parent) if folder not in used):
             found = pair_by_name([record.image for record in records], listing.find_images(folder), root)
-            rival = _Set(f"**/{folder.name}/**", list(found.values()))
+            rival = FileSet(f"**/{folder.name}/**", list(found.values()))
             if len(found) >= _LEAST_SHARE_OF_A_RIVAL * len(records) and rival.looks_like_masks:
                 if not masks.is_field_of_view or rival.is_field_of_view:
                     _say_choice(masks, rival, len(found) < len(records))
