@@ -69,6 +69,15 @@ def test_a_few_shards_give_their_last_rows_to_validate_and_many_give_whole_shard
     assert sorted(val + numbers(many, "train")) == list(range(48))
 
 
+@KINDS
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_jpeg_masks_are_told_by_their_content(job, tmp_path, kind, format):
+    mask = encoded(np.arange(3).repeat(8)[None].repeat(24, 0), format)
+    write_shard(tmp_path / f"data/part.{kind}", [(encoded(np.full((24, 24, 3), 9 * n)), mask) for n in range(12)])
+    report = raytrain_jobs.check(job, "data.classes=auto", "data.stream=false", f"run.storage={tmp_path}")
+    assert any("Stored as JPEG" in str(warning) for warning in report.warnings) == (format == "JPEG")
+
+
 @pytest.mark.parametrize(("shards", "rows"), [(2, 13), (4, 1), (21, 2)])
 def test_the_folds_of_shards_part_the_samples(tmp_path, shards, rows):
     write_set(tmp_path, "parquet", shards, rows)

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from scipy import ndimage
 
+from raytrain_jobs.data.label_files import starts_with
 from raytrain_jobs.data.validation import assume, warn
 from raytrain_jobs.errors import InputError, name_some
 from raytrain_jobs.tasks.segmentation.config import SegDataConfig
@@ -70,6 +71,8 @@ def resolve_classes(config: SegDataConfig, layout: MaskLayout, records: list[Mas
         config.classes = [f"class {index}" for index in range(config.classes)]
     if layout.encoding == "values":
         _name_odd_masks(config, records, by_mask)
+        if config.mask_values != "binary":
+            _name_hidden_jpegs(records)
 
 
 def totals(by_mask: Pixels) -> tuple[Counter[int], Counter[int]]:
@@ -139,6 +142,13 @@ def _odd_values(by_mask: Pixels, files: Counter[int], void: Collection[object]) 
         last += 1
     odd = {value for value in values if value > last} if _is_dense(usual) else {*values} - {*usual}
     return odd if sum(bool(counts.keys() & odd) for counts in by_mask) <= _few(by_mask) else set()
+
+
+def _name_hidden_jpegs(records: list[MaskRecord]) -> None:
+    """A Parquet cell has no extension to refuse it by, and a renamed file has a wrong one. A few tell of an export."""
+    masks = [one.mask for one in records[:3] if one.mask.suffix.lower() in ("", ".png", ".jfif")]
+    jpegs = [mask for mask in masks if starts_with(mask, rb"^\xff\xd8\xff")]
+    warn("Stored as JPEG, whose compression invents labels; export this and the other masks as PNG", jpegs)
 
 
 def _name_odd_masks(config: SegDataConfig, records: list[MaskRecord], by_mask: Pixels) -> None:
