@@ -93,7 +93,7 @@ def test_control_points_are_kept_and_the_input_in_the_same_folder_stays(trained,
 def test_a_plain_tiff_and_a_missing_extra_give_only_the_png(trained, tile, tmp_path, monkeypatch, capsys):
     tifffile.imwrite(tmp_path / "plain.tif", np.zeros((32, 32, 3), np.uint8))
     raytrain_jobs.predict(trained("segmentation"), tmp_path / "plain.tif", out=tmp_path / "out")
-    monkeypatch.setattr(georeference, "find_spec", lambda name: None)
+    monkeypatch.setattr("raytrain_jobs.data.rasters.find_spec", lambda name: None)
     raytrain_jobs.predict(trained("segmentation"), tile(**UTM), out=tmp_path / "out")
     assert sorted(file.name for file in (tmp_path / "out").glob("[!.]*.*")) == ["plain.png", "tile.png"]
     assert "[geo] extra" in capsys.readouterr().err

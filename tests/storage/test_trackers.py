@@ -90,10 +90,19 @@ def offline_records(path):
         place += 7 + size
 
 
-def test_wandb_gets_one_run_with_each_step_once(toy_job, tmp_path, monkeypatch):
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    import wandb
+
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
+    yield
+    wandb.teardown()  # it reads those variables once in a process
+
+
+@pytest.mark.usefixtures("offline_wandb")
+def test_wandb_gets_one_run_with_each_step_once(toy_job, tmp_path):
     run = train_with_repeated_steps(toy_job, "run.trackers=[wandb]")
     files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
@@ -107,10 +116,8 @@ def test_wandb_gets_one_run_with_each_step_once(toy_job, tmp_path, monkeypatch):
     assert [(row["step"], row["train/loss"]) for row in rows] == history(run, "train", "loss")
 
 
+@pytest.mark.usefixtures("offline_wandb")
 def test_another_destination_gets_the_whole_history_and_a_record_of_0_6_stays_valid(toy_job, tmp_path, monkeypatch):
-    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_PROJECT", "roads")
 
     def steps_sent():
