@@ -143,7 +143,7 @@ def plain_counting(job: dict, device: torch.device) -> None:
     optimizer = torch.optim.Adam(network.parameters(), 1e-4, weight_decay=1e-4, fused=True)
     jobs.before_step(task.job, 0)
     for step, batch in enumerate(loader, start=1):
-        blocks, points = batch["blocks"].to(device), [heads.to(device) for heads in batch["points"]]
+        blocks, points = batch["blocks"].to(device), [heads.to(device) for (heads,) in batch["points"]]
         optimizer.zero_grad()
         logits = head(F.interpolate(body(_images(batch).to(device))[0], scale_factor=2, mode="bilinear"))
         density = (logits.softmax(dim=1) * anchors).sum(dim=1, keepdim=True)

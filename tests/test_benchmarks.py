@@ -57,6 +57,17 @@ def test_the_baselines_get_the_cache_the_fused_optimiser_and_the_precision(tmp_p
     assert len(decoded) == jobs.IMAGES < 7 * jobs.BATCH
 
 
+@pytest.mark.slow
+def test_the_plain_counting_loop_gives_its_transport_the_heads_of_each_crop(tmp_path):
+    job = jobs.counting_job(Setting(tmp_path, torch.device("cpu"), 1, None, None), {"steps": 1})
+    job["data"]["augment"]["crop"] = 64
+    with patch.object(baselines, "dense_transport", wraps=baselines.dense_transport) as transport:
+        baselines.plain_counting(job, Seat(torch.device("cpu"), 0, 1))
+    _, points = transport.call_args.args
+    in_a_crop = pytest.approx(6000 * (64 / 512) ** 2, abs=45)
+    assert [tuple(heads.shape) for heads in points] == [(in_a_crop, 2)] * jobs.BATCH
+
+
 def write_steps(job, seat):
     for step in range(job["train"]["steps"]):
         jobs.before_step(job, step)
