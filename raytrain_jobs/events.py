@@ -54,6 +54,11 @@ class Queued(Notice):
 
 
 @dataclass(frozen=True)
+class Restarted(Notice):
+    """Ray has started the workers again, whether or not the last ones had begun to train."""
+
+
+@dataclass(frozen=True)
 class Waiting:
     """Nothing new. It lets the watcher end the run between other events."""
 

@@ -19,7 +19,7 @@ from raytrain_jobs.config.section import seconds
 from raytrain_jobs.engine.background import in_background
 from raytrain_jobs.engine.callbacks import Callback
 from raytrain_jobs.errors import RunError, TransientError
-from raytrain_jobs.events import Event, Notice, Started, Waiting
+from raytrain_jobs.events import Event, Notice, Restarted, Started, Waiting
 from raytrain_jobs.run_files import CHECKPOINTS
 from raytrain_jobs.runtime import ray_compat
 from raytrain_jobs.runtime.faults import memory_advice
@@ -158,7 +158,7 @@ class _Supervisor:
     def _follow(self, news: Workers) -> None:
         if news is Workers.STARTED:
             if self._news is not None:
-                self._show(Notice("The workers changed; restarting them from the newest checkpoint."))
+                self._show(Restarted("The workers changed; restarting them from the newest checkpoint."))
             self._has_machines, self._has_failed = True, False
             self._watchdog.reset()
         elif news is Workers.FAILED and not self._has_failed:

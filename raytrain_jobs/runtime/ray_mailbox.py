@@ -15,7 +15,7 @@ from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytrain_jobs.errors import InputError, RunError
-from raytrain_jobs.events import Event
+from raytrain_jobs.events import Event, Saved, Started, Validated
 
 if TYPE_CHECKING:
     from raytrain_jobs.engine.worker import Worker
@@ -135,11 +135,19 @@ class Heartbeat:
     """Posts a worker's messages from a thread, so that a step never waits for the driver."""
 
     def __init__(self, mailbox: ActorHandle, worker: "Worker") -> None:
-        self.outbox: deque[Message] = deque()
+        self._outbox: deque[Message] = deque()
+        self._posting = threading.Lock()
         self.stop_requested = False
         self._mailbox, self._worker, self._closed = mailbox, worker, threading.Event()
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
+
+    def send(self, message: Message) -> None:
+        """What happens once is posted before this returns, so that it outlives a worker that is killed next."""
+        self._outbox.append(message)
+        if isinstance(message, Started | Validated | Saved):
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                self._post()
 
     def close(self) -> None:
         self._closed.set()
@@ -152,9 +160,10 @@ class Heartbeat:
             self._post()
 
     def _post(self) -> None:
-        messages = [self.outbox.popleft() for _ in range(len(self.outbox))]
-        mail = Mail(pickle_each(*messages), {self._worker.rank: self._worker.activity})
-        self.stop_requested = ray.get(self._mailbox.post.remote(mail))
+        with self._posting:
+            messages = [self._outbox.popleft() for _ in range(len(self._outbox))]
+            mail = Mail(pickle_each(*messages), {self._worker.rank: self._worker.activity})
+            self.stop_requested = ray.get(self._mailbox.post.remote(mail))
 
 
 class Watchdog:

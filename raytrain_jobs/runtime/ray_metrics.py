@@ -2,7 +2,7 @@
 
 from ray.util.metrics import Gauge
 
-from raytrain_jobs.events import Event, Started, Stepped, Validated
+from raytrain_jobs.events import Event, Restarted, Started, Stepped, Validated
 
 _GAUGES = {
     "step": "Updates made so far.",
@@ -16,10 +16,10 @@ _GAUGES = {
 
 class RunMetrics:
     def __init__(self, run_name: str) -> None:
-        self._tags, self._starts = {"run": run_name}, 0
+        self._tags = {"run": run_name}
         self._gauges = {name: Gauge(f"raytrain_jobs_{name}", text, ("run",)) for name, text in _GAUGES.items()}
         self._scores = Gauge("raytrain_jobs_validation", "The metrics of the last validation.", ("run", "metric"))
-        self._values: dict[str, float] = {}
+        self._values: dict[str, float] = {"restarts": 0}
         self._metrics: dict[str, float] = {}
 
     def observe(self, event: Event) -> None:
@@ -27,7 +27,8 @@ class RunMetrics:
         match event:
             case Started():
                 self._values |= {"step": event.step, "total_steps": event.total_steps, "workers": event.workers}
-                self._values["restarts"], self._starts = self._starts, self._starts + 1
+            case Restarted():
+                self._values["restarts"] += 1
             case Stepped():
                 self._values |= {"step": event.step, "samples_per_second": event.samples_per_second}
                 self._values["loss"] = event.losses["loss"]

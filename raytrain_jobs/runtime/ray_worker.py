@@ -93,7 +93,7 @@ class _LaunchedWorker(_RayWorker):
 
     def emit(self, event: Event) -> None:
         if self.rank == 0:
-            self.heartbeat.outbox.append(event)
+            self.heartbeat.send(event)
 
     def should_stop(self) -> bool:
         return self.heartbeat.stop_requested
@@ -142,11 +142,11 @@ def train_under_our_driver(
             raise InputError(problem)
         require_usable_gpu()
         train(task, worker, run, callbacks)
-        worker.heartbeat.outbox.append(Workers.RETURNED)
+        worker.heartbeat.send(Workers.RETURNED)
     except Exception as error:
         # Once a worker is lost, Ray takes the process group away from the others, whatever they are doing.
         if is_lost_machine(error) or isinstance(error, ray.exceptions.RayError) or not dist.is_initialized():
             raise
-        worker.heartbeat.outbox.append(Fault(explain_fault(error, task.job), whole_traceback(error)))
+        worker.heartbeat.send(Fault(explain_fault(error, task.job), whole_traceback(error)))
     finally:
         worker.heartbeat.close()

@@ -65,6 +65,8 @@ def test_killed_workers_restart_by_themselves_also_during_a_save(toy_job, capsys
     said = capsys.readouterr().err
     assert happened(toy_job) == ["kill-7", "kill_in_save-8"]
     assert (said.count("restarting them"), said.count("Saved step 8."), said.count("incomplete")) == (2, 1, 1)
+    # Each start lasts only moments, and what it has said must still arrive.
+    assert (said.count("Training for"), said.count("Saved step 4."), said.count("Continuing from step 4")) == (1, 1, 2)
     assert [start["workers"] for start in status(run)["starts"]] == [2, 2, 2]  # of 3 cores, for 2 micro-batches
     assert_same_weights(run, unbroken)
     assert history(run, "train", "loss") == history(unbroken, "train", "loss")
