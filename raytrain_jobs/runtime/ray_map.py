@@ -69,7 +69,7 @@ def map_on_cluster(job: Job, start: Start, items: Sequence[Any], fills_cluster: 
         rows.context.enable_progress_bars = False
         results = rows.map_batches(
             _Mapper,
-            batch_size=None,
+            batch_size=1,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=2),
             fn_constructor_args=(ray.put(start), starts, placement, workers),

@@ -258,7 +258,7 @@ def test_jobs_run_on_the_node_asked_for_in_turn_and_can_be_watched_stopped_and_f
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_trials_and_predictions_follow_the_placement_keys(cluster, toy_job, tmp_path, trained, tiny_data):
+def test_trials_follow_the_placement_keys(cluster, toy_job, tmp_path):
     job = toy_job | {"task": "tests.runtime.placed:Placed", "tune": {"space": {"optimizer.lr": {"grid": [0.01]}}}}
     file = write(tmp_path / "job.yaml", dump_yaml(job))
     raytrain_jobs.submit(file, "run.label_selector.pool=other", address=cluster["jobs"], tune=True)
@@ -269,6 +269,9 @@ def test_trials_and_predictions_follow_the_placement_keys(cluster, toy_job, tmp_
     assert list(fetched.out.rglob("best.safetensors")) == [fetched.weights]
     assert raytrain_jobs.eval(fetched.out).metrics["mse"] == search.best
 
+
+@pytest.mark.slow
+def test_predictions_follow_the_placement_keys_and_reach_a_gpu(cluster, tmp_path, trained, tiny_data):
     predict = ("predict", trained("counting"), tiny_data("counting") / "images", "--out", tmp_path / "out")
     if not torch.cuda.is_available():  # then only a worker on the other node can tell of its GPU
         result = on_a_node(cluster, *predict, "--workers=1", "run.gpu=true", "run.gpu_share=0.5")
