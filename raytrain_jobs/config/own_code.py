@@ -4,6 +4,7 @@ import os
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,10 +51,20 @@ def import_own(key: str, name: str, folders: list[str]) -> Any:
     try:
         found = pkgutil.resolve_name(name)
     except Exception as error:  # importing runs the user's code
-        raise InputError(
-            f"{key} is {name!r}, which cannot be imported ({type(error).__name__}: {error}); write it as "
-            "module:name, and put the module beside the job file or in a folder of run.code."
-        ) from error
+        problem = f"{key} is {name!r}, which cannot be imported ({type(error).__name__}: {error})"
+        raise InputError(f"{problem}; {_fix_for_import(error)}.") from error
     if not callable(found):
         raise InputError(f"{key} is {name!r}, which is no function or class; name one.")
     return found
+
+
+def _fix_for_import(error: Exception) -> str:
+    if isinstance(error, SyntaxError):
+        return "mend that line"
+    running = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    if not running:
+        return "write it as module:name, and put the module beside the job file or in a folder of run.code"
+    place = f"{running[0].filename}, line {running[0].lineno}"
+    if isinstance(error, ModuleNotFoundError):
+        return f"install the package that has {error.name}, or add its folder to run.code. It is needed at {place}"
+    return f"mend {place}"

@@ -114,6 +114,25 @@ def test_mistakes_in_own_code_are_named(tiny_job, overrides, sentence):
         raytrain_jobs.train(tiny_job("segmentation"), *overrides)
 
 
+@pytest.mark.parametrize(
+    ("module", "text", "fix"),
+    [
+        (
+            "lacks_a_library",
+            "\nimport not_installed",
+            r"install the package that has not_installed.*library.py, line 2",
+        ),
+        ("divides", "\n\n1 / 0", r"ZeroDivisionError.*; mend .*divides.py, line 3"),
+        ("unclosed", "make = (", r"unclosed.py, line 1\)\); mend that line"),
+        ("lacks_the_name", "", "has no attribute 'make'.*; write it as module:name"),
+    ],
+)
+def test_a_module_that_fails_to_import_gets_the_fix_for_its_cause(tiny_job, tmp_path, monkeypatch, module, text, fix):
+    monkeypatch.syspath_prepend(write(tmp_path / f"{module}.py", text).parent)
+    with pytest.raises(InputError, match=fix):
+        raytrain_jobs.train(tiny_job("segmentation"), f"model={{factory: '{module}:make'}}")
+
+
 def parameters_of(tensors, prefix):
     return {name: value for name, value in tensors.items() if name.startswith(prefix) and name.endswith("weight")}
 
