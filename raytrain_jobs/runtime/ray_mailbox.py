@@ -132,7 +132,7 @@ Message = Event | Fault | Workers
 
 
 class Heartbeat:
-    """Posts a worker's messages from a thread, so that a step never waits for the driver."""
+    """Posts a worker's progress from a thread, so that an ordinary step never waits for the driver."""
 
     def __init__(self, mailbox: ActorHandle, worker: "Worker") -> None:
         self._outbox: deque[Message] = deque()
